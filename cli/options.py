@@ -1,0 +1,59 @@
+"""What all commands share: flags with their variables, value types, and the check for the engine extra."""
+
+import importlib.util
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from ..reports.units import parse_duration, parse_size
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def flag(declaration: str, name: str | None = None, **attributes: Any) -> Callable[[_Function], _Function]:
+    """A ``click.option`` that has a variable: ``--push.ttl`` is ``KVGAUGE_PUSH_TTL``, and the argument ``push_ttl``."""
+    words = re.sub(r"[.-]", "_", declaration.partition("/")[0].removeprefix("--"))
+    attributes = {"show_default": True, "show_envvar": True, "envvar": f"KVGAUGE_{words.upper()}", **attributes}
+    return click.option(declaration, name or words, **attributes)
+
+
+def parsed(name: str, parse: Callable[[str], Any]) -> click.ParamType[Any]:
+    """A flag's type, from a function that raises ``ValueError`` with a message for the user."""
+
+    class Parsed(click.ParamType[Any]):
+        def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+            try:
+                return parse(value) if isinstance(value, str) else value
+            except ValueError as error:
+                self.fail(str(error), param, ctx)
+
+    kind = Parsed()
+    kind.name = name
+    return kind
+
+
+def _positive_duration(text: str) -> float:
+    seconds = parse_duration(text)
+    if seconds <= 0:
+        raise ValueError("it must be longer than 0")
+    return seconds
+
+
+SIZE = parsed("size", parse_size)
+DURATION = parsed("duration", parse_duration)
+POSITIVE_DURATION = parsed("duration", _positive_duration)
+
+
+def require_engine(command: str) -> None:
+    """Stop with the way to install the ``engine`` extra, unless it is there."""
+    missing = [name for name in ("torch", "transformers", "safetensors", "xxhash") if not importlib.util.find_spec(name)]
+    if missing:
+        raise click.ClickException(
+            f"kvgauge {command} needs the engine extra (missing: {', '.join(missing)}).\n"
+            "Install kvgauge again the same way, with [engine] added:\n"
+            "  pip install '.[engine]'                      # in a checkout\n"
+            "  pip install 'PATH/TO/WHEEL.whl[engine]'\n"
+            "  pip install 'kvgauge[engine] @ git+URL'"
+        )

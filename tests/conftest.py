@@ -1,0 +1,12 @@
+import os
+
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+# A developer's own settings must not reach the programs under test.
+for name in [name for name in os.environ if name.startswith("KVGAUGE_") and name != "KVGAUGE_TEST_DATA"]:
+    del os.environ[name]

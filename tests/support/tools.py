@@ -1,0 +1,34 @@
+"""Programs and data that tests need from outside. Where one is missing a test skips; in CI it fails."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+KVGAUGE = str(Path(sys.executable).with_name("kvgauge"))
+
+
+def missing(reason):
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def tool(*names):
+    """The path of the first of these programs that .ci/install-tools put in .tools/bin, or that is on PATH."""
+    search = os.pathsep.join([str(ROOT / ".tools/bin"), os.environ["PATH"]])
+    for name in names:
+        if found := shutil.which(name, path=search):
+            return found
+    return missing(f"{names[0]} is not installed: .ci/install-tools installs it")
+
+
+def data(relative):
+    """A file or folder of the test data that is not ours to commit."""
+    folder = os.environ.get("KVGAUGE_TEST_DATA")
+    if not folder or not (Path(folder) / relative).exists():
+        missing(f"KVGAUGE_TEST_DATA does not name a folder that holds {relative}")
+    return Path(folder) / relative
