@@ -1,0 +1,94 @@
+"""Loading a model and its tokenizer, with failures that a user can act on."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+DTYPES = ("auto", "float32", "float16", "bfloat16")
+_HUB_TIMEOUT = 10
+
+
+def load_model(name_or_path: str, dtype: str = "auto", adapter: str | None = None) -> tuple[Any, Any]:
+    """A causal language model, on CUDA where there is one, and its tokenizer.
+
+    ``auto`` is the checkpoint's own dtype on CUDA, and float32 on a CPU, where half precision is most often slower.
+    """
+    import torch
+    import transformers
+
+    cuda = torch.cuda.is_available()
+    if not click.get_text_stream("stderr").isatty():
+        transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    local = _is_local(name_or_path, "config.json")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name_or_path, local_files_only=local, trust_remote_code=False
+        )
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            name_or_path,
+            dtype="float32" if dtype == "auto" and not cuda else dtype,
+            local_files_only=local,
+            trust_remote_code=False,
+        )
+    except Exception as error:  # transformers, the hub, tokenizers and safetensors each have their own
+        raise click.ClickException(f"cannot load the model {name_or_path}: {_first_line(error)}") from None
+    # With no tokenizer files, transformers makes an empty tokenizer of the model's kind.
+    if not tokenizer("a", add_special_tokens=False).input_ids:
+        raise click.ClickException(f"{name_or_path} has no tokenizer: save the model's tokenizer into the same folder")
+    if adapter:
+        model = _with_adapter(model, adapter)
+    try:
+        return model.to("cuda" if cuda else "cpu").eval(), tokenizer
+    except torch.OutOfMemoryError:
+        raise click.ClickException(f"{name_or_path} does not fit in the GPU's memory: choose a smaller model") from None
+
+
+def _with_adapter(model: Any, adapter: str) -> Any:
+    try:
+        from peft import PeftModel
+    except ImportError:
+        raise click.ClickException("an adapter needs peft: pip install peft") from None
+    local = _is_local(adapter, "adapter_config.json")
+    try:
+        return PeftModel.from_pretrained(model, adapter, local_files_only=local)
+    except Exception as error:
+        raise click.ClickException(f"cannot load the adapter {adapter}: {_first_line(error)}") from None
+
+
+def _is_local(name: str, file: str) -> bool:
+    """Whether to load without the hub. It is asked once here, since its client would retry for minutes."""
+    import huggingface_hub as hub
+    from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
+
+    if os.path.exists(name):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+        if not (Path(name) / file).is_file():
+            raise click.ClickException(f"{name} has no {file}: name the folder that save_pretrained wrote")
+        return True
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        cached = isinstance(hub.try_to_load_from_cache(name, file), str)
+        url = hub.hf_hub_url(name, file)
+    except HFValidationError:
+        raise click.ClickException(f"{name} is neither a folder nor a Hugging Face name such as owner/model") from None
+    try:
+        hub.get_hf_file_metadata(url, timeout=_HUB_TIMEOUT)
+    except Exception as error:
+        if cached:
+            return True
+        if isinstance(error, GatedRepoError):
+            problem = "it is gated. Accept its terms on Hugging Face, and log in with `hf auth login`"
+        elif isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+            problem = "there is no such folder, and Hugging Face has no such model. Check the name, or `hf auth login`"
+        else:
+            problem = (
+                f"Hugging Face cannot be reached ({_first_line(error)}). Check the network, or name a local folder"
+            )
+        raise click.ClickException(f"cannot load {name}: {problem}") from None
+    return False
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

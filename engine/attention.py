@@ -1,0 +1,97 @@
+"""Attention over keys that arrive in runs, with a running softmax."""
+
+from dataclasses import dataclass
+
+import torch
+
+# The one public attention call does not return the log-sum-exp that joining two runs takes.
+_FUSED_CPU = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How a layer turns a query and a key into a score."""
+
+    scale: float
+    softcap: float | None = None
+    sinks: torch.Tensor | None = None  # a score for each head that takes weight and adds no value
+
+
+class RunningSoftmax:
+    """One sequence's attention in one layer. Tensors are ``[head, token, size]``; keys may have fewer heads."""
+
+    def __init__(self, query: torch.Tensor, scoring: Scoring) -> None:
+        self._query, self._scoring = query, scoring
+        self._output: torch.Tensor | None = None
+        self._log_sum = query  # meaningless until there is an output
+        self.scratch_bytes = 0
+
+    def add(self, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, causal: bool = False) -> None:
+        """Take in a run. ``mask`` is ``[query, key]`` and added to the scores; ``causal`` says the run is the queries'."""
+        fusable = key.is_cpu and not self._scoring.softcap and key.shape[-1] == value.shape[-1]
+        output, log_sum, scores = (self._fused if fusable else self._plain)(key, value, mask, causal)
+        used = output.nbytes + log_sum.nbytes + scores + (0 if mask is None else mask.nbytes)
+        if self._output is None:
+            self._output, self._log_sum = output, log_sum
+        else:
+            so_far = self._output.to(log_sum.dtype)
+            used += so_far.nbytes + log_sum.nbytes
+            self._output = so_far.lerp_(output.to(log_sum.dtype), torch.sigmoid(log_sum - self._log_sum))
+            self._log_sum = torch.logaddexp(self._log_sum, log_sum)
+        self.scratch_bytes = max(self.scratch_bytes, used)
+
+    def result(self) -> torch.Tensor:
+        output, sinks = self._output, self._scoring.sinks
+        assert output is not None
+        if sinks is not None:
+            output = output * torch.sigmoid(self._log_sum - sinks.view(-1, 1, 1))
+        return output.to(self._query.dtype)
+
+    def _fused(
+        self, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, causal: bool
+    ) -> tuple[torch.Tensor, torch.Tensor, int]:
+        heads, queries, size = self._query.shape
+        shared, key, value = len(key), key[:, None], value[:, None]
+        if queries == 1:
+            # The heads that share a key pose as its queries, so that it is read once.
+            query, causal = self._query.reshape(shared, 1, -1, size), False
+        else:
+            query = self._query.unflatten(0, (shared, -1))
+            key, value = (tensor.expand(-1, heads // shared, -1, -1) for tensor in (key, value))
+        output, log_sum = _FUSED_CPU(query, key, value, 0.0, causal, attn_mask=mask, scale=self._scoring.scale)
+        return output.reshape(heads, queries, size), log_sum.reshape(heads, queries, 1), 0
+
+    def _plain(
+        self, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, causal: bool
+    ) -> tuple[torch.Tensor, torch.Tensor, int]:
+        heads, queries, size = self._query.shape
+        query = (self._query * self._scoring.scale).reshape(len(key), -1, size)
+        scores = (query @ key.mT).view(heads, queries, -1).to(torch.promote_types(key.dtype, torch.float32))
+        if cap := self._scoring.softcap:
+            scores.div_(cap).tanh_().mul_(cap)
+        if mask is not None:
+            scores += mask
+        if causal and queries > 1:
+            scores.masked_fill_(scores.new_ones(queries, queries, dtype=torch.bool).triu_(1), -torch.inf)
+        top = scores.amax(-1, keepdim=True)
+        total = scores.sub_(top).exp_().sum(-1, keepdim=True)
+        weights = scores.div_(total).to(value.dtype)
+        output = (weights.view(len(key), -1, key.shape[1]) @ value).view(heads, queries, -1)
+        return output, top + total.log(), scores.nbytes + (0 if weights is scores else weights.nbytes)
+
+
+def score_mask(
+    queries: range, keys: range, window: int | None, visible: torch.Tensor | None, like: torch.Tensor
+) -> torch.Tensor | None:
+    """What to add to the scores for a window and for hidden tokens; causality apart. ``None`` if nothing."""
+    allowed = None
+    if window and keys.start <= queries[-1] - window:
+        query_at, key_at = (torch.arange(r.start, r.stop, device=like.device) for r in (queries, keys))
+        allowed = key_at > query_at[:, None] - window
+    if visible is not None:
+        shown = visible[None, keys.start : keys.stop]
+        allowed = shown if allowed is None else allowed & shown
+    if allowed is None:
+        return None
+    # Finite, so that a run which a query cannot see at all gets no weight, and not NaN.
+    return like.new_zeros(allowed.shape).masked_fill_(~allowed, torch.finfo(like.dtype).min / 2)

@@ -1,0 +1,170 @@
+"""The engine's public face."""
+
+import importlib.metadata
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from transformers import Cache
+
+from ..reports.types import Report
+from . import prompt_cache
+from .admission import Admission
+from .config import BACKENDS, CacheConfig, resolve_backend
+from .errors import CacheError, ConfigError, StorageError, UnsupportedError
+from .hf.cache import Shared, TieredCache
+from .hf.call import Call
+from .hf.identity import Fingerprinter, has_adapters
+from .hf.patch import CACHE_ARGUMENTS
+from .hf.probe import examine
+from .prefixes import Prefixes
+from .report import snapshot
+from .store import Store
+
+logger = logging.getLogger(__name__)
+
+_VERSION = importlib.metadata.version("kvgauge")
+
+
+class CacheEngine:
+    """A KV cache for one transformers model, across the device, host memory and disk. Threads may share it.
+
+    Close it, or use it in a ``with`` block, so that what is still in memory reaches the disk tier.
+    """
+
+    def __init__(self, model: torch.nn.Module, config: CacheConfig | None = None) -> None:
+        config = config or CacheConfig()
+        self._model: Any = model
+        facts = examine(model, config.block_tokens)
+        self._name = str(facts.model.name_or_path or facts.model.config.model_type)
+        self._backend = resolve_backend(config, sliding=facts.layout.sliding, adapters=has_adapters(facts.model))
+        self._store = store = Store(config, facts.layout, facts.device)
+        prefixes = Prefixes(store) if BACKENDS[self._backend].reuses else None
+        chunked = not (config.disable_chunked_prefill or self._backend == "none")
+        chunk_tokens = config.prefill_chunk_tokens if chunked else None
+        self._shared = Shared(facts, store, Admission(store), Fingerprinter(facts), prefixes, chunk_tokens)
+        logger.info("prefix cache backend: %s", self._backend)
+        if facts.gathers_because:
+            logger.warning(
+                "the attention of %s cannot be replaced, since %s. The engine gathers one layer at a time, so "
+                "working memory grows with the context",
+                type(facts.model).__name__,
+                facts.gathers_because,
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def generate(self, *args: Any, salt: str = "", **kwargs: Any) -> Any:
+        """``model.generate``, with its arguments and its result. Requests share blocks only under the same ``salt``."""
+        clashing = [name for name in (*CACHE_ARGUMENTS, "cache_implementation") if kwargs.pop(name, None) is not None]
+        if clashing or kwargs.pop("use_cache", None) is False:
+            raise UnsupportedError(f"the engine brings its own cache: drop {clashing[0] if clashing else 'use_cache'}")
+        settings = kwargs.get("generation_config") or self._model.generation_config
+        limits = (kwargs.get("max_new_tokens"), kwargs.get("max_length"), settings.max_new_tokens, settings.max_length)
+        # The engine cuts the prompt itself, once it has seen all of it and looked it up.
+        ours = {"use_cache": True, "cache_implementation": None, "prefill_chunk_size": None}
+        kwargs |= {
+            name: value
+            for name, value in ours.items()
+            if name in kwargs or getattr(settings, name) not in (None, value)
+        }
+        with closing(TieredCache(self._shared, salt, next(filter(None, limits), 0))) as cache:
+            return self._model.generate(*args, **kwargs, **{self._shared.facts.cache_argument: cache})
+
+    @contextmanager
+    def cache_for(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, *, salt: str = ""
+    ) -> Iterator[Cache]:
+        """A cache that holds the longest known prefix of ``input_ids``, short of the last token.
+
+        Pass the model the tokens from ``cache.get_seq_length()`` on.
+        """
+        call = self._prompt(input_ids, attention_mask)
+        with closing(TieredCache(self._shared, salt)) as cache:
+            cache.look_up(call, call.width - 1)
+            yield cache
+
+    def _prompt(self, input_ids: torch.Tensor, mask: torch.Tensor | None = None) -> Call:
+        ids = isinstance(input_ids, torch.Tensor) and input_ids.dtype in (torch.int32, torch.int64)
+        if not ids or input_ids.ndim != 2 or 0 in input_ids.shape:
+            raise UnsupportedError("input_ids must be a tensor of token ids, of shape (sequences, tokens), not empty")
+        if mask is not None and mask.shape != input_ids.shape:
+            raise UnsupportedError(f"attention_mask must have the shape of input_ids, {tuple(input_ids.shape)}")
+        positions = None if mask is None else mask.long().cumsum(-1) - 1
+        arguments = {"input_ids": input_ids, "attention_mask": mask, "position_ids": positions}
+        return Call(arguments, 0, self._shared.facts.config)
+
+    def save_prompt_cache(self, path: str | os.PathLike[str], input_ids: torch.Tensor, *, salt: str = "") -> int:
+        """Save the full blocks of one prompt as the new folder ``path``, and return how many tokens they hold."""
+        self._reusing()
+        facts, size = self._shared.facts, self._store.layout.block_tokens
+        with self._counting_failure(f"cannot save a prompt cache as {path}"):
+            call = self._prompt(input_ids)
+            if call.rows != 1 or call.width < size:
+                raise UnsupportedError(f"a prompt cache takes one sequence of at least block_tokens ({size}) tokens")
+            prompt_cache.check_target(Path(path))
+            ids = input_ids[:, : call.width // size * size].to(facts.device)
+            with closing(TieredCache(self._shared, salt)) as cache:
+                cache.look_up(self._prompt(ids), ids.shape[1] - 1)
+                last_only = {"logits_to_keep": 1} if "logits_to_keep" in facts.arguments else {}
+                self._model(ids[:, cache.get_seq_length() :], **last_only, **{facts.cache_argument: cache})
+                with cache.turn():
+                    if cache.batch is None or len(cache.batch.rows[0].tokens) != ids.shape[1]:
+                        raise UnsupportedError(
+                            "this prompt's KV cannot be reused: the model has dropout on (call model.eval()), or the "
+                            "prompt is past the length at which its RoPE rescales"
+                        )
+                    prompt_cache.save(Path(path), cache.batch.rows[0], cache.identity.parts, self._store)
+        return int(ids.shape[1])
+
+    def load_prompt_cache(self, path: str | os.PathLike[str], *, salt: str = "") -> torch.Tensor:
+        """Make a saved prefix known, and return its ``input_ids``. Its shards are read when a prompt needs them."""
+        library = self._reusing().library
+        identity = self._shared.fingerprinter.identity()
+        with self._counting_failure(f"cannot load the prompt cache {path}"), self._store.turn():
+            tokens = library.load(Path(path), identity.parts, salt)
+        return torch.tensor([tokens], dtype=torch.long, device=self._shared.facts.device)
+
+    def _reusing(self) -> Prefixes:
+        self._store.check_open()
+        if self._shared.prefixes is None:
+            raise ConfigError(f"prompt caches need a backend that reuses prefixes, and {self._backend} does not")
+        return self._shared.prefixes
+
+    @contextmanager
+    def _counting_failure(self, attempt: str) -> Iterator[None]:
+        try:
+            yield
+        except (CacheError, OSError) as error:
+            self._store.ledger.count(None, failures=1)
+            if isinstance(error, CacheError):
+                raise
+            raise StorageError(f"{attempt}: {error.strerror}") from None
+
+    def flush(self) -> None:
+        """Wait for the transfers that run in the background."""
+        with self._store.turn():
+            self._store.transfers.finish_all()
+
+    def report(self) -> Report:
+        """A consistent snapshot. Any thread may ask at any time, even after ``close``."""
+        return snapshot(self._store, self._shared.prefixes, model=self._name, backend=self._backend, version=_VERSION)
+
+    def close(self) -> None:
+        """End the open requests, write reusable blocks to the disk tier if there is one, and free the memory."""
+        with self._store.turn():
+            if self._store.closed:
+                return
+            self._store.closed = True
+        for cache in list(self._shared.caches):
+            cache.close()
+        with self._store.turn():
+            self._store.close()

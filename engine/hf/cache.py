@@ -1,0 +1,314 @@
+"""The transformers ``Cache`` of one request."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers.cache_utils import CacheLayerMixin
+
+from ..admission import Admission, Claim
+from ..attention import Scoring
+from ..batch import Batch
+from ..errors import CacheError, UnsupportedError
+from ..keys import root_key
+from ..prefixes import Prefixes, Prompt
+from ..step import Step
+from ..store import Store
+from .call import Call
+from .identity import Fingerprinter
+from .patch import PlainMask, SteeringCache, attending, own_attention, watching_forward
+from .probe import ModelFacts
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all requests of an engine have in common."""
+
+    facts: ModelFacts
+    store: Store
+    admission: Admission
+    fingerprinter: Fingerprinter
+    prefixes: Prefixes | None  # None: no reuse
+    chunk_tokens: int | None  # None: no chunked prefill
+    caches: set["TieredCache"] = field(default_factory=set)
+
+
+class _Layer(CacheLayerMixin):
+    """A layer's view of the cache, which is how transformers asks for lengths and windows."""
+
+    is_croppable = True
+    supports_early_init = False
+
+    def __init__(self, cache: "TieredCache", layer: int, window: int | None) -> None:
+        self._cache, self._layer, self.sliding_window = cache, layer, window
+        self.is_sliding, self.is_initialized, self.record_past = window is not None, True, False
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("keys", "values"):
+            raise UnsupportedError(f"the engine's cache has no {name} tensor: its KV is in blocks, across the tiers")
+        raise AttributeError(name)
+
+    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+        pass
+
+    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self._cache.update(key_states, value_states, self._layer)
+
+    def get_seq_length(self) -> int:
+        return self._cache.get_seq_length(self._layer)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        length = self.get_seq_length()
+        first = max(0, length - self.sliding_window + 1) if self.sliding_window else 0
+        return length - first + query_length, first
+
+    def get_max_length(self) -> int:
+        return self.sliding_window or -1
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        self.record_past = True
+
+
+class TieredCache(SteeringCache):
+    """Sees each forward call's token ids, cuts it into chunks, and keeps its KV in the store."""
+
+    def __init__(self, shared: Shared, salt: str, new_tokens: int = 0) -> None:
+        """``new_tokens`` is how far the request is expected to grow past its prompt."""
+        shared.store.check_open()
+        if not isinstance(salt, str):
+            raise TypeError(f"salt must be a string, not {type(salt).__name__}")
+        self._views = [_Layer(self, layer, window) for layer, window in enumerate(shared.facts.layout.windows)]
+        super().__init__(layers=[*self._views])
+        self._shared, self._store, self._new_tokens = shared, shared.store, new_tokens
+        self.identity = shared.fingerprinter.identity()
+        self._root = root_key(self.identity.parts, salt) if shared.prefixes else None
+        self.batch: Batch | None = None
+        self._claim: Claim | None = None
+        self._step: Step | None = None
+        self._step_start, self._gathering = 0, False
+        self._looked_up = self._ran = self._closed = False
+        self._exit = ExitStack()
+        self._exit.enter_context(watching_forward(shared.facts.model))
+        shared.caches.add(self)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        raise UnsupportedError("the engine's cache cannot be copied: open another with cache_for, which shares blocks")
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        with self._store.turn():
+            self._check_open()
+            yield
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise CacheError("this cache is closed: use it inside its `with engine.cache_for(...)` block")
+
+    def look_up(self, call: Call, most: int) -> None:
+        """Begin with the longest known prefix of the call's tokens, of ``most`` columns at most."""
+        self._looked_up = True
+        batch = self._begin(call)
+        if self._shared.prefixes and call.ids is not None and not (call.unusual or self._must_run_whole(call)):
+            padding = call.padding()
+            rows = zip(call.ids.tolist(), padding, call.plain_until(padding), strict=True)
+            prompts = [Prompt(pad, tuple(ids[pad:until])) for ids, pad, until in rows]
+            with self.turn():
+                try:
+                    self._shared.prefixes.attach(batch, prompts, most)
+                except BaseException:
+                    batch.truncate(0)
+                    raise
+
+    def _begin(self, call: Call) -> Batch:
+        if self._claim is None:
+            self._claim = self._shared.admission.enter(call.rows, call.width + self._new_tokens)
+        self._shared.admission.resize(self._claim, call.rows)
+        self.batch = Batch(self._store, call.rows, self._root, self._claim.recent)
+        return self.batch
+
+    def _must_run_whole(self, call: Call) -> bool:
+        """Whether this call's KV is its own: neither made from a shared prefix, nor chunked, nor shared afterwards."""
+        limit = self._shared.facts.rope_limit
+        return self.identity.erratic() or (limit is not None and call.last_position() >= limit)
+
+    @torch.no_grad()
+    def run(self, model: Any, forward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        facts = self._shared.facts
+        self._check_open()
+        if model is not facts.model:
+            raise UnsupportedError("this cache belongs to another model's engine")
+        if torch.amp.is_autocast_available(facts.device.type) and torch.is_autocast_enabled(facts.device.type):
+            raise UnsupportedError("autocast is not supported: load the model in the dtype that you want")
+        call = Call(arguments, self.get_seq_length(), facts.config)
+        whole, changed = self._must_run_whole(call), not self.identity.current()
+        if not (self._looked_up or changed):
+            self.look_up(call, call.skippable())
+        batch = self.batch
+        if batch is None or (not batch.columns and len(batch.rows) != call.rows):
+            batch = self._begin(call)
+        padding = self._padding(batch, call)
+        until = [0] * call.rows if whole or changed else call.plain_until(padding)
+        if not self._ran and call.start:
+            self._check_prefix_fits(batch, call, until, whole or changed)
+
+        phase = "decode" if self._ran and call.width == 1 else "prefill"
+        self._gathering = bool(facts.gathers_because) or call.unusual or self.identity.erratic()
+        visible = call.mask.to(facts.device) if call.mask is not None and call.holes(padding) else None
+        chunk_tokens = self._shared.chunk_tokens if call.divisible and not whole else None
+        outputs = []
+        while (start := batch.columns) < call.stop:
+            with self.turn():
+                stop = min(call.stop, start + min(chunk_tokens, batch.room())) if chunk_tokens else call.stop
+                lengths = [row.length for row in batch.rows]
+                with self._stepping(batch, stop - start, padding, visible) as step:
+                    output = forward(**call.chunk(start, stop))
+                step.count(phase)
+                ids = (
+                    [[]] * call.rows
+                    if call.ids is None
+                    else call.ids[:, start - call.start : stop - call.start].tolist()
+                )
+                cuts = zip(ids, padding, until, strict=True)
+                batch.commit(lengths, [row[max(0, pad - start) : max(0, end - start)] for row, pad, end in cuts])
+                if facts.layout.sliding and not self._recording():
+                    batch.slide()
+                self._store.placement.work_ahead(self._store.chunk_pages)
+            self._ran = True
+            if call.wants_output_of(stop):
+                outputs.append(output)
+        return call.join(outputs)
+
+    def _recording(self) -> bool:
+        return any(view.record_past for view in self._views)
+
+    def _padding(self, batch: Batch, call: Call) -> list[int]:
+        if len(batch.rows) != call.rows:
+            raise UnsupportedError(
+                f"the cache holds {len(batch.rows)} sequences and the call has {call.rows}: "
+                "repeat them with batch_repeat_interleave, or use engine.generate"
+            )
+        if call.unusual:
+            return [row.padding for row in batch.rows]
+        masked = call.padding()
+        if any(pad < row.padding for pad, row in zip(masked, batch.rows, strict=True)):
+            raise UnsupportedError("attention_mask shows tokens that were padding before: pass the same mask, extended")
+        return [row.padding if row.length else pad for pad, row in zip(masked, batch.rows, strict=True)]
+
+    @staticmethod
+    def _check_prefix_fits(batch: Batch, call: Call, until: list[int], other_model: bool) -> None:
+        """The first call after ``cache_for`` must be one that would have computed the same prefix."""
+        reused = [(row, end) for row, end in zip(batch.rows, until, strict=True) if row.length]
+        if reused and other_model:
+            raise UnsupportedError(
+                "the reused prefix does not fit this call: since cache_for, the weights or adapters have changed, or "
+                "the input has grown past the length at which RoPE rescales. Call cache_for again, with the whole input"
+            )
+        plain_call = not call.unusual and call.ids is not None
+        if plain_call and any(end < call.start or (row.padding and not call.has_positions) for row, end in reused):
+            raise UnsupportedError(
+                "the reused prefix does not fit this call: give cache_for the same attention_mask, and give the model "
+                "position_ids that count from each row's first real token, as generate does"
+            )
+
+    @contextmanager
+    def _stepping(self, batch: Batch, width: int, padding: list[int], visible: torch.Tensor | None) -> Iterator[Step]:
+        """Around one forward pass. If that fails, the cache is as it was before."""
+        self._step_start, lengths = batch.columns, [row.length for row in batch.rows]
+        try:
+            batch.extend(width, padding)
+            batch.promote()
+            self._step = step = Step(batch, lengths, width, visible)
+            try:
+                with nullcontext() if self._gathering else attending(self._shared.facts.config, self._attend):
+                    yield step
+            finally:
+                self._step = None
+                step.close()
+            if step.layers_done != len(self._views):
+                raise UnsupportedError(f"only {step.layers_done} of {len(self._views)} layers stored their KV")
+        except BaseException:
+            batch.truncate(self._step_start)
+            raise
+
+    def update(self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        if self._step is None:
+            self._check_open()
+            raise UnsupportedError("pass this cache to the model that the engine was given, not to a part of it")
+        self._step.store(layer_idx, key_states, value_states)
+        return self._step.gather(key_states, value_states) if self._gathering else (key_states, value_states)
+
+    def _attend(self, module: Any, query: Any, key: Any, value: Any, mask: Any, /, **options: Any) -> torch.Tensor:
+        facts = self._shared.facts
+        if not (self._step and isinstance(mask, PlainMask) and mask.causal):
+            raise UnsupportedError("the model made a mask for this call that is not plainly causal")
+        scale, softcap = options.get("scaling"), options.get("softcap")
+        if softcap and own_attention(facts.config) == "sdpa":
+            softcap = None  # as the releases of transformers that allow this pairing do
+        scoring = Scoring(query.shape[-1] ** -0.5 if scale is None else scale, softcap, options.get("s_aux"))
+        return self._step.attend(
+            query, key, value, scoring, getattr(type(module), "expand_kv", None) and module.expand_kv
+        )
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        self._check_open()
+        if self._step and layer_idx >= self._step.layers_done:
+            return self._step_start
+        return self.batch.columns if self.batch else 0
+
+    @property
+    def batch_size(self) -> int:
+        return len(self.batch.rows) if self.batch else -1
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """Remove the last ``-tokens_to_remove`` tokens."""
+        if tokens_to_remove > 0:
+            raise UnsupportedError(f"crop takes the number of tokens to remove, negated: not {tokens_to_remove}")
+        with self.turn():
+            if self.batch:
+                self.batch.truncate(max(0, self.batch.columns + int(tokens_to_remove)))
+                self.batch.slide()
+
+    def reset(self) -> None:
+        with self.turn():
+            self._empty()
+            self._ran = False
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._select([row for row in range(self.batch_size) for _ in range(repeats)])
+
+    def batch_select_indices(self, indices: torch.Tensor) -> None:
+        if self.batch:
+            self._select(torch.arange(self.batch_size)[torch.as_tensor(indices, device="cpu")].tolist())
+
+    def _select(self, rows: Sequence[int]) -> None:
+        with self.turn():
+            if self.batch and self._claim:
+                if not rows:
+                    raise UnsupportedError("a cache cannot be left with no sequences: use reset")
+                self.batch.select(rows)
+                self._shared.admission.resize(self._claim, len(rows))
+
+    def _empty(self) -> None:
+        if self.batch:
+            if self._shared.prefixes and self._shared.prefixes.forecast:
+                for row in self.batch.rows:
+                    self._shared.prefixes.forecast.used(row.keys)
+            self.batch.truncate(0)
+
+    def close(self) -> None:
+        """Give up the pages. Those that a later prompt can use stay in the store."""
+        with self._store.turn(), self._exit:
+            if claim := self._claim:
+                self._exit.callback(self._shared.admission.leave, claim)
+            self._claim, self._closed = None, True
+            if self in self._shared.caches:
+                self._shared.caches.remove(self)
+                self._empty()
+                self._store.placement.work_ahead(self._store.chunk_pages)
+                # No thread watches for the end of a copy, as one does for a write.
+                self._store.transfers.finish_all("host")

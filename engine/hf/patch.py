@@ -1,0 +1,126 @@
+"""The two places where the engine steps into a model. Both are undone as soon as no request needs them."""
+
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import MethodType
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface, Cache
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+CACHE_ARGUMENTS = ("cache", "past_key_values")  # since transformers 5.27, and before
+
+
+class PlainMask(NamedTuple):
+    """Stands in for a mask tensor, which would grow with the context. ``causal`` is false if it says more."""
+
+    window: int | None
+    causal: bool
+
+
+class Attend(Protocol):
+    def __call__(
+        self, module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, /, **options: Any
+    ) -> torch.Tensor: ...
+
+
+class SteeringCache(Cache):
+    """A cache that takes over each forward call that it is passed to."""
+
+    def run(self, model: Any, forward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+_attend: ContextVar[Attend | None] = ContextVar("kvgauge_attend", default=None)
+_lock = threading.Lock()
+_active: dict[tuple[str, int], tuple[int, Callable[[], None]]] = {}
+
+
+@contextmanager
+def _shared(kind: str, target: object, apply: Callable[[Any], Callable[[], None]]) -> Iterator[None]:
+    """Apply a change for its first user and undo it after its last, whichever engines and threads they are in."""
+    key = kind, id(target)
+    with _lock:
+        users, undo = _active.get(key) or (0, apply(target))
+        _active[key] = users + 1, undo
+    try:
+        yield
+    finally:
+        with _lock:
+            users, undo = _active.pop(key)
+            if users > 1:
+                _active[key] = users - 1, undo
+            else:
+                undo()
+
+
+@contextmanager
+def watching_forward(model: Any) -> Iterator[None]:
+    """Hand the model's forward calls to the ``SteeringCache`` among their arguments. Other calls pass through."""
+    with _shared("forward", model, _wrap_forward):
+        yield
+
+
+def _wrap_forward(model: Any) -> Callable[[], None]:
+    replaced = vars(model).get("forward")  # accelerate puts its own there
+    names = list(inspect.signature(model.forward).parameters)
+
+    @functools.wraps(type(model).forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        inner = replaced if replaced and self is model else MethodType(type(self).forward, self)
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, SteeringCache):
+                return value.run(self, inner, dict(zip(names, args, strict=False)) | kwargs)
+        return inner(*args, **kwargs)
+
+    model.forward = MethodType(forward, model)
+    return lambda: setattr(model, "forward", replaced) if replaced else delattr(model, "forward")
+
+
+@contextmanager
+def attending(config: Any, attend: Attend) -> Iterator[None]:
+    """Send this thread's attention to ``attend``. Other threads that use the model meanwhile get their usual one."""
+    token = _attend.set(attend)
+    try:
+        with _shared("attention", config, _switch_attention):
+            yield
+    finally:
+        _attend.reset(token)
+
+
+def own_attention(config: Any) -> str:
+    """The implementation that the user chose."""
+    return str(config._attn_implementation or "eager").removeprefix("kvgauge_")
+
+
+def _switch_attention(config: Any) -> Callable[[], None]:
+    before = config._attn_implementation
+    # The public setter would reach into a vision tower's config too.
+    config._attn_implementation_internal = _register(own_attention(config))
+    return lambda: setattr(config, "_attn_implementation_internal", before)
+
+
+@functools.cache
+def _register(usual: str) -> str:
+    def attention(module: Any, *args: Any, **options: Any) -> Any:
+        if attend := _attend.get():
+            return attend(module, *args, **options), None
+        eager = getattr(sys.modules[inspect.unwrap(type(module).forward).__module__], "eager_attention_forward", None)
+        return ALL_ATTENTION_FUNCTIONS.get(usual, eager)(module, *args, **options)
+
+    def mask(**options: Any) -> Any:
+        if _attend.get():
+            return PlainMask(options.get("local_size"), options.get("allow_is_causal_skip", False))
+        return ALL_MASK_ATTENTION_FUNCTIONS[usual](**options) if usual in ALL_MASK_ATTENTION_FUNCTIONS else None
+
+    name = f"kvgauge_{usual}"
+    AttentionInterface.register(name, attention)
+    AttentionMaskInterface.register(name, mask)
+    return name

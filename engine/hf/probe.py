@@ -1,0 +1,161 @@
+"""What kind of model this is: read from its config, and watched in one tiny forward pass."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import DynamicCache, PreTrainedModel
+from transformers.cache_utils import get_layer_types_and_kwargs
+
+from ..errors import UnsupportedError
+from ..layout import Layout
+from .patch import CACHE_ARGUMENTS, PlainMask, attending
+
+# What a layer may tell its attention function, that ours either honours or has no use for.
+_UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window", "dropout", "position_ids", "use_cache", "is_causal"}
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """``model`` is the transformers model, inside whatever peft or torch.compile has put around it."""
+
+    model: Any
+    config: Any  # of its text decoder
+    layout: Layout
+    device: torch.device
+    cache_argument: str
+    arguments: frozenset[str]
+    gathers_because: str | None  # why its attention cannot be replaced
+    rope_limit: int | None  # the position from which RoPE depends on the length of the whole input
+
+
+def examine(wrapped: Any, block_tokens: int) -> ModelFacts:
+    """Raises ``UnsupportedError``, naming the model and the reason, if the engine cannot hold its cache."""
+    modules = wrapped.modules() if isinstance(wrapped, torch.nn.Module) else ()
+    model: Any = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
+    if model is None:
+        raise UnsupportedError(f"{type(wrapped).__name__} is not supported: the engine needs a transformers model")
+    try:
+        return _examine(wrapped, model, block_tokens)
+    except UnsupportedError as reason:
+        raise UnsupportedError(f"{type(model).__name__} is not supported: {reason}") from None
+
+
+def _examine(wrapped: Any, model: Any, block_tokens: int) -> ModelFacts:
+    config = model.config.get_text_config(decoder=True)
+    arguments = frozenset(inspect.signature(model.forward).parameters)
+    cache_argument = next((name for name in CACHE_ARGUMENTS if name in arguments), "")
+    adapters = getattr(wrapped, "peft_config", {}).values()
+    refusals = {
+        "it is an encoder-decoder model": model.config.is_encoder_decoder or getattr(config, "add_cross_attention", 0),
+        "it keeps recurrent state": getattr(model, "_is_stateful", False),
+        "it is not a causal language model with a KV cache": not (cache_argument and model.can_generate()),
+        "its attention is not causal": not getattr(config, "is_causal", True)
+        or not getattr(config, "is_decoder", True),
+        "its adapter adds virtual tokens (prompt learning)": any(adapter.is_prompt_learning for adapter in adapters),
+        "its weights are offloaded or sharded": any(p.is_meta or hasattr(p, "placements") for p in model.parameters()),
+    }
+    if reason := next((reason for reason, applies in refusals.items() if applies), None):
+        raise UnsupportedError(reason)
+    kinds, options = get_layer_types_and_kwargs(config)
+    if other := sorted(set(kinds) - {"full_attention", "sliding_attention"}):
+        names = " and ".join("shared-KV or attention-free" if kind == "dummy" else kind for kind in other)
+        raise UnsupportedError(f"it has {names} layers")
+    if len(kinds) != config.num_hidden_layers:
+        raise UnsupportedError("it has shared-KV layers")
+    windows = tuple(layer.get("sliding_window") for layer in options)
+
+    probe = _Probe(windows)
+    try:
+        with attending(config, probe.attend):
+            probe.run(model, cache_argument)
+        reason = probe.verdict()
+    except UnsupportedError:
+        raise
+    except Exception:
+        reason = "it does not use transformers' attention interface in the usual way"
+        probe = _Probe(windows)
+        try:
+            probe.run(model, cache_argument)
+        except Exception as error:
+            raise UnsupportedError(f"it fails on a plain KV cache ({type(error).__name__}: {error})") from None
+
+    key, value = probe.shapes()
+    latent = key.shape[1] == 1 and key.shape[-1] == getattr(config, "kv_lora_rank", None)
+    layout = Layout(windows, key.shape[1], key.shape[-1], value.shape[-1], key.dtype, latent, block_tokens)
+    return ModelFacts(model, config, layout, key.device, cache_argument, arguments, reason, _rope_limit(config))
+
+
+def _rope_limit(config: Any) -> int | None:
+    parameters = getattr(config, "rope_parameters", None) or {}
+    limits = []
+    for rope in (parameters, *(value for value in parameters.values() if isinstance(value, dict))):
+        if "dynamic" in str(rope.get("rope_type")):
+            # One short of the threshold, since at exactly that length it keeps whatever the last call left.
+            limits.append(config.max_position_embeddings - 1)
+        elif rope.get("rope_type") == "longrope" or "long_mscale" in rope:
+            limits.append(rope["original_max_position_embeddings"])
+    return min(limits, default=None)
+
+
+class _Probe(DynamicCache):
+    """Sees whether each layer passes attention exactly what the cache returned, under a plain causal mask."""
+
+    def __init__(self, windows: tuple[int | None, ...]) -> None:
+        super().__init__()
+        self._windows = windows
+        self._stored: list[tuple[int, torch.Tensor, torch.Tensor]] = []
+        self._attended: list[int] = []
+        self._objection: str | None = None
+
+    @torch.no_grad()
+    def run(self, model: Any, cache_argument: str) -> None:
+        ids = torch.ones(1, 1, dtype=torch.long, device=model.get_input_embeddings().weight.device)
+        # Dropout in a model that is not in eval mode must not move the user's random numbers.
+        with torch.random.fork_rng([ids.device] if ids.is_cuda else []):
+            model(input_ids=ids, use_cache=True, **{cache_argument: self})
+
+    def update(self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        key, value = super().update(key_states, value_states, layer_idx)
+        self._stored.append((layer_idx, key, value))
+        return key, value
+
+    def attend(self, module: Any, query: Any, key: Any, value: Any, mask: Any, /, **options: Any) -> torch.Tensor:
+        layer, *stored = self._stored[-1]
+        self._attended.append(layer)
+        if hasattr(module, "expand_kv"):
+            same = all(map(torch.equal, module.expand_kv(*stored), (key, value)))
+        else:
+            same = key is stored[0] and value is stored[1]
+        unknown = [name for name, given in options.items() if name not in _UNDERSTOOD and given not in (None, False)]
+        if not getattr(module, "is_causal", True) or options.get("is_causal") is False:
+            raise UnsupportedError("its attention is not causal")
+        if isinstance(mask, PlainMask) and mask.window != self._windows[layer]:
+            raise UnsupportedError(f"its mask and its config disagree about the sliding window of layer {layer}")
+        if not same:
+            self._objection = "it changes keys or values between the cache and attention"
+        elif not (isinstance(mask, PlainMask) and mask.causal):
+            self._objection = "it uses a mask of its own"
+        elif unknown:
+            self._objection = f"its attention takes {', '.join(unknown)}"
+        output: torch.Tensor = value.new_zeros(1, query.shape[2], query.shape[1], value.shape[-1])
+        return output
+
+    def verdict(self) -> str | None:
+        once_each = self._attended == list(range(len(self._windows)))
+        return self._objection or (None if once_each else "it does not call transformers' attention once a layer")
+
+    def shapes(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """A key and a value that stand for every layer's."""
+        if [layer for layer, _, _ in self._stored] != list(range(len(self._windows))):
+            raise UnsupportedError("its layers do not each store KV once, in order")
+        _, key, value = self._stored[0]
+        for _, *pair in self._stored:
+            if any(tensor.device != key.device for tensor in pair):
+                raise UnsupportedError("its layers are on several devices")
+            if [(t.shape, t.dtype) for t in pair] != [(key.shape, key.dtype), (value.shape, key.dtype)]:
+                raise UnsupportedError("its layers differ in the shape or type of their KV")
+        if key.ndim != 4 or key.shape[:3] != value.shape[:3] or key.shape[::2] != (1, 1):
+            raise UnsupportedError("its KV is not one key and one value for each head and token")
+        return key, value

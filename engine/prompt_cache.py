@@ -1,0 +1,164 @@
+"""Prompt caches: a prefix's KV as safetensors shards and a manifest, in a folder that can go to another machine."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+import safetensors
+import safetensors.torch
+import torch
+
+from .batch import Row
+from .errors import StorageError, UnsupportedError
+from .keys import chain, checksum, raw, root_key
+from .layout import Layout
+from .ledger import Ledger
+from .store import Store
+
+FORMAT_VERSION = 1
+_MANIFEST = "manifest.json"
+_SHARD_BYTES = 64 << 20
+
+
+class _Heading(msgspec.Struct):
+    format: Literal["kvgauge-prompt-cache"]
+    version: int
+
+
+class _Manifest(_Heading):
+    model: dict[str, str]
+    tokens: list[Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]]
+    # By file, then by tensor: the checksum. The pattern keeps a manifest from naming a file outside its folder.
+    shards: dict[Annotated[str, msgspec.Meta(pattern=r"\Ashard-[0-9]{5}\.safetensors\Z")], dict[str, str]]
+
+
+def _tensor_name(index: int, layer: int) -> str:
+    return f"block.{index}.layer.{layer}"
+
+
+def _checksum(key: bytes, layer: int, block: torch.Tensor) -> str:
+    """``key`` is unsalted, and ties the bytes to the manifest's tokens and model."""
+    return checksum(f"{key.hex()}/{layer}", raw(block)).hex()
+
+
+def check_target(path: Path) -> None:
+    """Saving never replaces anything."""
+    if path.is_symlink() or (path.exists() and (not path.is_dir() or any(path.iterdir()))):
+        raise StorageError(f"cannot save a prompt cache as {path}: it exists. Remove it, or choose another name")
+
+
+def save(path: Path, row: Row, identity: Mapping[str, str], store: Store) -> None:
+    """Write a row's full blocks, so that the folder appears whole or not at all. Needs the store's turn."""
+    layout = store.layout
+    keys = chain(root_key(identity), row.tokens, layout.block_tokens)
+    manifest = _Manifest("kvgauge-prompt-cache", FORMAT_VERSION, dict(identity), row.tokens, {})
+    pages, per_shard = row.held()[::-1], max(1, _SHARD_BYTES // layout.page_bytes)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = Path(tempfile.mkdtemp(prefix=f".{path.name}.", dir=path.parent))
+    try:
+        for start in range(0, len(pages), per_shard):
+            tensors, sums = {}, {}
+            for page in pages[start : start + per_shard]:
+                blocks = torch.empty(layout.depth, *layout.block_shape, dtype=layout.dtype)
+                with store.needing(page):
+                    store.tiers.read(page, blocks)
+                for layer, block in zip(layout.groups[page.group].layers, blocks, strict=True):
+                    name = _tensor_name(page.index, layer)
+                    tensors[name], sums[name] = block.clone(), _checksum(keys[page.index], layer, block)
+            file = f"shard-{len(manifest.shards):05}.safetensors"
+            _write(draft / file, safetensors.torch.save(tensors))
+            manifest.shards[file] = sums
+        _write(draft / _MANIFEST, msgspec.json.encode(manifest) + b"\n")
+        draft.replace(path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    store.ledger.count_total(prompt_cache_saves=1, prompt_cache_bytes=len(pages) * layout.page_bytes)
+
+
+def _write(path: Path, data: bytes) -> None:
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@dataclass(eq=False)
+class _Shard:
+    path: Path
+    checksums: dict[str, str]
+    imported: bool = False
+    bad: bool = False
+
+
+class Library:
+    """The pages of loaded prompt caches. A shard is read when a prompt first needs it."""
+
+    def __init__(self, layout: Layout, ledger: Ledger) -> None:
+        self._layout, self._ledger = layout, ledger
+        self._pages: dict[tuple[bytes, int], tuple[_Shard, int, bytes]] = {}
+
+    def load(self, path: Path, identity: Mapping[str, str], salt: str) -> list[int]:
+        """Take in a manifest, and return its tokens."""
+        layout, manifest = self._layout, _read_manifest(path)
+        if differences := [
+            f"{part} ({manifest.model.get(part, 'unset')} there, {identity.get(part, 'unset')} here)"
+            for part in sorted({*manifest.model, *identity})
+            if manifest.model.get(part) != identity.get(part)
+        ]:
+            raise UnsupportedError(
+                f"the prompt cache {path} was made for another model or layout. It differs in {'; '.join(differences)}"
+            )
+        shards = [_Shard(path.absolute() / file, sums) for file, sums in manifest.shards.items()]
+        if lost := [shard.path for shard in shards if not shard.path.is_file()]:
+            raise StorageError(f"{lost[0]} is missing: copy the whole prompt cache, or save it again")
+        shard_of = {name: shard for shard in shards for name in shard.checksums}
+        plain, salted = (chain(root_key(identity, s), manifest.tokens, layout.block_tokens) for s in ("", salt))
+        pages = {
+            (salted[index], g): (shard, index, key)
+            for index, key in enumerate(plain)
+            for g, group in enumerate(layout.groups)
+            if (shard := shard_of.get(_tensor_name(index, group.layers[0])))
+        }
+        self._pages |= pages
+        self._ledger.count_total(prompt_cache_loads=1, prompt_cache_bytes=len(pages) * layout.page_bytes)
+        return manifest.tokens
+
+    def has(self, key: bytes, group: int) -> bool:
+        return (key, group) in self._pages and not self._pages[key, group][0].bad
+
+    def read(self, key: bytes, group: int, target: torch.Tensor) -> None:
+        """Fill a page, checked. A shard that fails is not tried again."""
+        shard, index, plain_key = self._pages[key, group]
+        try:
+            with safetensors.safe_open(shard.path, "pt") as file:
+                for layer, place in zip(self._layout.groups[group].layers, target, strict=True):
+                    name = _tensor_name(index, layer)
+                    block = file.get_tensor(name)
+                    fits = (block.shape, block.dtype) == (place.shape, place.dtype)
+                    if not fits or _checksum(plain_key, layer, block) != shard.checksums.get(name):
+                        raise ValueError(f"{name} does not match its checksum")
+                    place.copy_(block)
+        except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
+            shard.bad = True
+            self._ledger.count(group, failures=1)
+            raise StorageError(f"{shard.path} is damaged: {error}") from None
+        self._ledger.count_total(imported_buffered_shards=int(not shard.imported))
+        shard.imported = True
+
+
+def _read_manifest(path: Path) -> _Manifest:
+    file = path / _MANIFEST
+    try:
+        if not file.is_file():
+            raise StorageError(f"{path} is not a prompt cache: it has no {_MANIFEST}")
+        data = file.read_bytes()
+        if (version := msgspec.json.decode(data, type=_Heading).version) != FORMAT_VERSION:
+            raise StorageError(f"{path} has format {version}, and this kvgauge reads {FORMAT_VERSION}: upgrade kvgauge")
+        return msgspec.json.decode(data, type=_Manifest)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise StorageError(f"{file} is damaged ({error}): save the prompt cache again") from None
