@@ -16,6 +16,7 @@ class LruStack:
     def __init__(self, limit: int | None = None) -> None:
         self.limit = limit
         self._slots: dict[Hashable, int] = {}
+        self._deepest = 0
         self._renumber([])
 
     def __len__(self) -> int:

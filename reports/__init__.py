@@ -1,11 +1,16 @@
 """The vocabulary that engines and the exporter share. It imports neither torch nor aiohttp."""
 
+from .codec import decode, encode
+from .errors import ReportError
+from .reporter import Reporter
+from .schema import json_schema
 from .types import (
     CacheLayerResidencyReport,
     CacheLayerResidencyStats,
     CacheResidencyReport,
     ForecastReport,
     GpuReport,
+    Histogram,
     PrefixCacheReport,
     Report,
     ScheduleMetrics,
@@ -18,8 +23,14 @@ __all__ = [
     "CacheResidencyReport",
     "ForecastReport",
     "GpuReport",
+    "Histogram",
     "PrefixCacheReport",
     "Report",
+    "ReportError",
+    "Reporter",
     "ScheduleMetrics",
     "TierReport",
+    "decode",
+    "encode",
+    "json_schema",
 ]

@@ -13,7 +13,7 @@ MAX_NAME_LENGTH = 256
 MAX_LAYER_ROWS = 128
 
 # msgspec's own bounds stop at 2^63 - 1; the decoder takes the rest of the range on its careful path.
-Count = Annotated[int, Meta(ge=0, le=2**63 - 1, extra_json_schema={"maximum": MAX_COUNT})]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Ratio = Annotated[float, Meta(ge=0, le=1)]
 Seconds = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
@@ -21,6 +21,7 @@ Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 Tier = Literal["device", "host", "disk", "remote"]
 HitTier = Literal["device", "host", "disk", "remote", "unknown"]
 Scale = Literal["0.25", "0.5", "1", "2", "4", "8"]
+Bound = Literal["1", "5", "15", "60", "300", "900", "3600", "14400", "86400"]
 Signal = Literal["usage", "capacity", "residency", "prefix_hits", "forecast", "gpu"]
 Reason = Literal[
     "not_reported",
@@ -122,6 +123,14 @@ class CacheResidencyReport(CacheLayerResidencyStats, kw_only=True):
     process_major_page_faults: Count | None = None
 
 
+class Histogram(_Part, kw_only=True):
+    """How many of ``count`` durations were at most each bound, and their sum."""
+
+    buckets: dict[Bound, Count] | None = None
+    count: Count | None = None
+    sum: Seconds | None = None
+
+
 class TierReport(_Part, kw_only=True):
     """One tier's size and fill. Pinned space is held by running requests; resident space holds any data."""
 
@@ -129,6 +138,9 @@ class TierReport(_Part, kw_only=True):
     capacity_tokens: Count | None = None
     pinned_ratio: Ratio | None = None
     resident_ratio: Ratio | None = None
+    stored_blocks: Count | None = None
+    removed_blocks: Count | None = None
+    block_lifetimes: Histogram | None = None
 
 
 class PrefixCacheReport(_Part, kw_only=True):

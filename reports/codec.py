@@ -1,0 +1,94 @@
+"""The wire format: one report as JSON or MessagePack."""
+
+import codecs
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from .errors import ReportError
+from .layers import fold_layers
+from .salvage import Salvage, check_row_count
+from .signals import signal_of
+from .text import decode_text, encoding_of
+from .types import Report
+
+Format = Literal["json", "msgpack"]
+CONTENT_TYPES: dict[Format, str] = {"json": "application/json", "msgpack": "application/msgpack"}
+
+
+class Decoded(NamedTuple):
+    report: Report
+    warnings: list[str]
+
+
+def encode(report: Report, format: Format = "json") -> bytes:
+    """``report`` on the wire. Values that are ``None`` are left out."""
+    if format == "json":
+        return msgspec.json.encode(report, enc_hook=_plain_number)
+    return msgspec.msgpack.encode(report, enc_hook=_plain_number)
+
+
+def decode(body: bytes, format: Format = "json") -> Decoded:
+    """The report in ``body``, less any value that is out of range or unknown; the warnings name those.
+
+    Raises ``ReportError`` if the report cannot be taken at all.
+    """
+    if format == "msgpack" and body.startswith(b"{"):
+        raise ReportError("the body is not MessagePack; if it is JSON, send it as application/json")
+    salvage = Salvage(msgspec.json.Decoder if format == "json" else msgspec.msgpack.Decoder)
+    try:
+        report = salvage.read(_as_utf8(body) if format == "json" else body)
+    except ReportError:
+        raise
+    except RecursionError:
+        raise ReportError("the body is nested too deeply to be a report") from None
+    except (msgspec.DecodeError, ValueError) as error:
+        raise ReportError(_unparseable(body, format, error)) from None
+
+    if not report.source:
+        raise ReportError('source: missing; name the sender, as in {"source": "worker-0"}')
+    # Prometheus treats an empty label as no label, so the two must be one identity here too.
+    report.dp_rank = report.dp_rank or None
+    if report.residency and report.residency.per_layer:
+        _check_rows(report.residency.per_layer)
+        fold_layers(report.residency)
+    for signal in filter(None, map(signal_of, salvage.invalid_paths)):
+        report.absent = {**(report.absent or {}), signal: "invalid"}
+    return Decoded(report, salvage.warnings())
+
+
+def _plain_number(value: Any) -> Any:
+    """Engines count with NumPy and torch scalars as often as with ints."""
+    if hasattr(value, "item"):
+        return value.item()
+    raise TypeError(f"a report cannot hold a {type(value).__name__}")
+
+
+def _as_utf8(body: bytes) -> bytes:
+    if encoding_of(body) == "utf-8-sig":
+        return body.removeprefix(codecs.BOM_UTF8)
+    return decode_text(body).encode()
+
+
+def _unparseable(body: bytes, format: Format, error: Exception) -> str:
+    if not body.strip():
+        return "the body is empty: send one report"
+    if format == "msgpack":
+        return f"the body is not valid MessagePack: {error}"
+    if 0x80 <= body[0] <= 0x8F or body[0] == 0xDE:
+        return "the body is not JSON; if it is MessagePack, send it as application/msgpack"
+    if isinstance(error, UnicodeError):
+        return "the body is not UTF-8 text: send it as UTF-8"
+    hint = "; JSON has no NaN or Infinity, so send null" if b"NaN" in body or b"Infinity" in body else ""
+    return f"the body is not valid JSON: {error}{hint}"
+
+
+def _check_rows(rows: list[Any]) -> None:
+    check_row_count(rows)
+    seen = set()
+    for position, row in enumerate(rows):
+        if row.global_layer in seen:
+            raise ReportError(
+                f"residency.per_layer[{position}].global_layer: layer {row.global_layer} has two rows; send one a layer"
+            )
+        seen.add(row.global_layer)

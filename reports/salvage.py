@@ -1,0 +1,233 @@
+"""Reading a report that may have faults, and keeping all that is sound.
+
+Each part is first handed whole to msgspec's strict decoder, which is all that a clean report needs. Only a part that
+fails is opened, one level at a time, its children staying raw bytes. So a bad value costs little, and nothing under an
+unknown key is ever built in memory.
+"""
+
+import functools
+import types
+from collections.abc import Callable, Sized
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import msgspec
+from msgspec import Raw, Struct
+
+from .errors import ReportError, ReportTooLargeError
+from .types import (
+    MAX_COUNT,
+    MAX_NAME_LENGTH,
+    CacheLayerResidencyReport,
+    CacheResidencyReport,
+    Count,
+    Name,
+    Ratio,
+    Report,
+    Seconds,
+)
+
+MAX_KEYS = 1024
+MAX_SENT_LAYER_ROWS = 16384
+MAX_WARNINGS = 1000
+ALIASES: dict[tuple[type[Struct], str], str] = {
+    (CacheResidencyReport, "imported_mapped_shards"): "imported_buffered_shards"
+}
+
+_RANGES: dict[Any, tuple[float, str]] = {
+    Count: (MAX_COUNT, "a whole number from 0 to 2^64 - 1"),
+    Ratio: (1, "a fraction from 0 to 1"),
+    Seconds: (get_args(Seconds)[1].le, "a number of seconds, 0 or more"),
+}
+_Bytes = bytes | Raw
+
+
+class RustDuration(Struct, forbid_unknown_fields=True):
+    """Seconds, as serde writes a ``std::time::Duration``."""
+
+    secs: int
+    nanos: int
+
+
+class _Key(str):
+    """A key that msgspec hands to a hook, which can stop at too many before the rest are built."""
+
+    __slots__ = ()
+
+
+class _RowShell(Struct, gc=False):
+    global_layer: Raw
+
+
+def check_row_count(rows: Sized) -> None:
+    if len(rows) > MAX_SENT_LAYER_ROWS:
+        raise ReportTooLargeError(
+            f"residency.per_layer: {len(rows)} rows, and the limit is {MAX_SENT_LAYER_ROWS}; "
+            "send the lowest 128, and the total of the others as per_layer_overflow"
+        )
+
+
+@functools.cache
+def _decoder(make: Callable[..., Any], kind: Any) -> Any:
+    return make(kind)
+
+
+@functools.cache
+def _fields(struct: type[Struct]) -> dict[str, Any]:
+    """Each field's type, without its ``| None``."""
+    hints = get_type_hints(struct, include_extras=True)
+    return {
+        name: get_args(hint)[0] if get_origin(hint) in (Union, types.UnionType) else hint
+        for name, hint in hints.items()
+    }
+
+
+def _shown(value: Any) -> str:
+    text = str(value)
+    return text if len(text) <= 64 else f"{text[:64]}..."
+
+
+def _child(path: str, key: str) -> str:
+    return f"{path}.{_shown(key)}" if path else _shown(key)
+
+
+class Salvage:
+    """One reading of one body."""
+
+    def __init__(self, make_decoder: Callable[..., Any]) -> None:
+        self._make = make_decoder
+        self._warnings: list[str] = []
+        self._unlisted = 0
+        self.invalid_paths: list[str] = []
+
+    def read(self, body: bytes) -> Report:
+        report: Report | None = self._read(body, Report, "")
+        if report is None:
+            raise ReportError("the body must be an object, not null")
+        return report
+
+    def warnings(self) -> list[str]:
+        return self._warnings + ([f"and {self._unlisted} more"] if self._unlisted else [])
+
+    def _warn(self, path: str, problem: str) -> None:
+        if len(self._warnings) < MAX_WARNINGS:
+            self._warnings.append(f"{path}: {problem}")
+        else:
+            self._unlisted += 1
+
+    def _decode(self, raw: _Bytes, kind: Any) -> Any:
+        return _decoder(self._make, kind).decode(raw)
+
+    def _read(self, raw: _Bytes, kind: Any, path: str) -> Any:
+        try:
+            return self._decode(raw, kind | None)
+        except msgspec.ValidationError:
+            pass
+        origin = get_origin(kind)
+        if origin is list:
+            return self._rows(raw, path)
+        if origin is dict:
+            return self._mapping(raw, kind, path)
+        if origin in (Annotated, Literal) or kind is bool:
+            return self._scalar(raw, kind, path)
+        return self._struct(raw, kind, path)
+
+    def _open(self, raw: _Bytes, path: str) -> dict[str, Raw]:
+        count = 0
+
+        def key(_: type, value: Any) -> _Key:
+            nonlocal count
+            count += 1
+            if count > MAX_KEYS:
+                raise OverflowError
+            if not isinstance(value, str):
+                raise TypeError
+            return _Key(value)
+
+        try:
+            children = self._make(dict[_Key, Raw], dec_hook=key).decode(raw)
+        except OverflowError:
+            raise ReportTooLargeError(f"{path or 'the body'}: an object may have {MAX_KEYS} keys at most") from None
+        except msgspec.ValidationError:
+            raise ReportError(f"{path or 'the body'}: must be an object with text keys") from None
+        return {str(name): child for name, child in children.items()}
+
+    def _struct(self, raw: _Bytes, kind: type[Struct], path: str) -> Struct | None:
+        fields = _fields(kind)
+        values = {}
+        for key, child in self._open(raw, path).items():
+            name = ALIASES.get((kind, key), key)
+            if name not in fields:
+                self._warn(_child(path, key), "unknown key, ignored")
+                continue
+            value = self._read(child, fields[name], _child(path, key))
+            if value is not None and (name == key or name not in values):
+                values[name] = value
+        if kind is CacheLayerResidencyReport and "global_layer" not in values:
+            return None
+        return kind(**values)
+
+    def _mapping(self, raw: _Bytes, kind: Any, path: str) -> dict[str, Any]:
+        key_kind, value_kind = get_args(kind)
+        values = {}
+        for key, child in self._open(raw, path).items():
+            if key_kind == Name:
+                self._check_name(key, _child(path, key))
+            elif key not in get_args(key_kind):
+                self._warn(_child(path, key), f"unknown key, ignored; known are {', '.join(get_args(key_kind))}")
+                continue
+            if (value := self._read(child, value_kind, _child(path, key))) is not None:
+                values[key] = value
+        return values
+
+    def _rows(self, raw: _Bytes, path: str) -> list[CacheLayerResidencyReport]:
+        try:
+            shells = self._decode(raw, list[_RowShell])
+        except msgspec.ValidationError as error:
+            where = str(error).partition(" - at `$")[2].rstrip("`")
+            raise ReportError(f"{path}{where}: per_layer must be a list of {{global_layer, stats}} objects") from None
+        check_row_count(shells)
+        rows = []
+        for position, (shell, child) in enumerate(zip(shells, self._decode(raw, list[Raw]), strict=True)):
+            if bytes(shell.global_layer) in (b"null", b"\xc0"):
+                raise ReportError(f"{path}[{position}].global_layer: a row needs its layer's number, not null")
+            rows.append(self._read(child, CacheLayerResidencyReport, f"{path}[{position}]"))
+        return [row for row in rows if row is not None]
+
+    def _scalar(self, raw: _Bytes, kind: Any, path: str) -> Any:
+        if kind in _RANGES:
+            return self._number(raw, kind, path)
+        if kind is bool:
+            raise ReportError(f"{path}: must be true or false")
+        try:
+            text = self._decode(raw, str)
+        except msgspec.ValidationError:
+            raise ReportError(f"{path}: must be a string; put it in quotes") from None
+        if kind == Name:
+            return self._check_name(text, path)
+        return self._warn(path, f"{_shown(text)!r} is ignored; known are {', '.join(get_args(kind))}")
+
+    def _check_name(self, name: str, path: str) -> None:
+        if len(name) > MAX_NAME_LENGTH:
+            raise ReportError(f"{path}: {len(name)} characters long, and the limit is {MAX_NAME_LENGTH}")
+
+    def _number(self, raw: _Bytes, kind: Any, path: str) -> float | None:
+        highest, wanted = _RANGES[kind]
+        try:
+            value = self._decode(raw, int | float | RustDuration if kind == Seconds else int | float)
+        except msgspec.ValidationError as error:
+            if "out of range" not in str(error):
+                raise ReportError(f"{path}: must be {wanted} ({error})") from None
+            value = float("inf")
+        if isinstance(value, RustDuration):
+            sound = 0 <= value.secs <= MAX_COUNT and 0 <= value.nanos <= MAX_COUNT
+            value = value.secs + value.nanos / 1e9 if sound else float("nan")
+        if not 0 <= value <= highest:
+            if len(self.invalid_paths) < MAX_WARNINGS:
+                self.invalid_paths.append(path)
+            self._warn(path, f"{_shown(value)} is out of range and left out; it must be {wanted}")
+            return None
+        if kind != Count:
+            return float(value)
+        if value % 1:
+            raise ReportError(f"{path}: must be {wanted}, not {value}")
+        return int(value)

@@ -1,0 +1,63 @@
+"""Starting real programs, and waiting for them."""
+
+import socket
+import subprocess
+import tempfile
+import time
+
+
+def wait_for(probe, timeout=30, what=None):
+    """The first true value that ``probe`` returns."""
+    deadline = time.monotonic() + timeout
+    while not (result := probe()):
+        assert time.monotonic() < deadline, f"still waiting after {timeout}s for {what or probe}"
+        time.sleep(0.03)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Process:
+    """A program whose output is kept, and that is stopped on leaving ``with``."""
+
+    def __init__(self, command, **options):
+        self._output = tempfile.NamedTemporaryFile("ab")  # noqa: SIM115
+        self.process = subprocess.Popen(list(map(str, command)), stdout=self._output, stderr=self._output, **options)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        self._output.close()
+
+    def log(self):
+        with open(self._output.name, encoding="utf-8", errors="replace") as file:  # noqa: PTH123
+            return file.read()
+
+    def wait_until(self, probe, timeout=30):
+        def check():
+            result = probe()
+            assert result or self.process.poll() is None, f"it exited with {self.process.returncode}:\n{self.log()}"
+            return result
+
+        try:
+            return wait_for(check, timeout, what=self.process.args)
+        except BaseException:
+            self.kill()
+            raise
+
+    def stop(self):
+        """Its exit status after SIGTERM."""
+        self.process.terminate()
+        try:
+            return self.process.wait(15)
+        except subprocess.TimeoutExpired:
+            return self.kill()
+
+    def kill(self):
+        self.process.kill()
+        return self.process.wait()

@@ -1,0 +1,62 @@
+"""A small HTTP client that hides nothing, and a parsed metrics page."""
+
+import http.client
+import json
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from prometheus_client.parser import text_string_to_metric_families
+
+
+@dataclass
+class Answer:
+    status: int
+    headers: http.client.HTTPMessage
+    body: bytes
+
+    @property
+    def text(self):
+        return self.body.decode()
+
+    def json(self):
+        return json.loads(self.body)
+
+
+def request(method, url, body=None, headers=None, tls=None, timeout=30):
+    parts = urlsplit(url)
+    if parts.scheme == "https":
+        connection = http.client.HTTPSConnection(parts.netloc, timeout=timeout, context=tls)
+    else:
+        connection = http.client.HTTPConnection(parts.netloc, timeout=timeout)
+    try:
+        connection.request(method, parts.path + (f"?{parts.query}" if parts.query else ""), body, headers or {})
+        response = connection.getresponse()
+        return Answer(response.status, response.headers, response.read())
+    finally:
+        connection.close()
+
+
+class Page:
+    def __init__(self, text):
+        self.text = text
+        self.samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+        series = [(sample.name, *sorted(sample.labels.items())) for sample in self.samples]
+        assert len(series) == len(set(series)), "a series appears twice"
+
+    def find(self, name=None, **labels):
+        return [each for each in self.samples if name in (None, each.name) and labels.items() <= each.labels.items()]
+
+    def value(self, name, **labels):
+        """The value of the one series that matches, or None."""
+        found = self.find(name, **labels)
+        assert len(found) <= 1, found
+        return found[0].value if found else None
+
+    def by(self, label, name, **labels):
+        return {sample.labels[label]: sample.value for sample in self.find(name, **labels)}
+
+    def reason(self, signal, **labels):
+        """Why a signal is absent, or None."""
+        found = self.find("kvcache_signal_absent", signal=signal, **labels)
+        assert len(found) <= 1, found
+        return found[0].labels["reason"] if found else None
