@@ -1,0 +1,5 @@
+"""From reports to metric families."""
+
+from .registry import ReportCollector
+
+__all__ = ["ReportCollector"]
