@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
+from ..reports.types import MAX_NAME_LENGTH
 from ..reports.units import parse_duration, parse_size
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -41,6 +42,13 @@ def _positive_duration(text: str) -> float:
     return seconds
 
 
+def source_name(text: str) -> str:
+    if not 0 < len(text) <= MAX_NAME_LENGTH:
+        raise ValueError(f"a source's name must have 1 to {MAX_NAME_LENGTH} characters")
+    return text
+
+
+SOURCE_NAME = parsed("name", source_name)
 SIZE = parsed("size", parse_size)
 DURATION = parsed("duration", parse_duration)
 POSITIVE_DURATION = parsed("duration", _positive_duration)
@@ -48,7 +56,9 @@ POSITIVE_DURATION = parsed("duration", _positive_duration)
 
 def require_engine(command: str) -> None:
     """Stop with the way to install the ``engine`` extra, unless it is there."""
-    missing = [name for name in ("torch", "transformers", "safetensors", "xxhash") if not importlib.util.find_spec(name)]
+    missing = [
+        name for name in ("torch", "transformers", "safetensors", "xxhash") if not importlib.util.find_spec(name)
+    ]
     if missing:
         raise click.ClickException(
             f"kvgauge {command} needs the engine extra (missing: {', '.join(missing)}).\n"

@@ -1,0 +1,49 @@
+"""Log lines as logfmt or JSON. Whatever a message holds, it stays on one line."""
+
+import json
+import logging
+import time
+from datetime import UTC, datetime
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        fields = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.replace("WARNING", "WARN"),
+            "logger": record.name,
+        }
+        quoted = {"msg": record.getMessage()}
+        if record.exc_info and record.exc_info[1]:
+            quoted["err"] = repr(record.exc_info[1])
+            if logging.getLogger("kvgauge").isEnabledFor(logging.DEBUG):
+                quoted["trace"] = self.formatException(record.exc_info)
+        if self._as_json:
+            return json.dumps(fields | quoted, ensure_ascii=False)
+        fields |= {name: json.dumps(text, ensure_ascii=False) for name, text in quoted.items()}
+        return " ".join(f"{name}={text}" for name, text in fields.items())
+
+
+def configure_logging(level: str, format: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(format == "json"))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("kvgauge").setLevel(level.upper())
+
+
+class Throttle:
+    """Logs each kind of warning once a minute at most: a faulty sender repeats its fault every second."""
+
+    def __init__(self, log: logging.Logger) -> None:
+        self._log = log
+        self._quiet_until: dict[str, float] = {}
+
+    def warning(self, kind: str, message: str, *arguments: object) -> None:
+        now = time.monotonic()
+        if now >= self._quiet_until.get(kind, now):
+            self._quiet_until[kind] = now + 60
+            self._log.warning(message, *arguments)
