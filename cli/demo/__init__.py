@@ -1,0 +1,38 @@
+"""``kvgauge demo``."""
+
+import contextlib
+import signal
+
+import click
+
+from ..options import DURATION, SOURCE_NAME, flag, require_engine
+from .sidecar import local_sidecar
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@click.command()
+@flag("--model", default=DEFAULT_MODEL, metavar="NAME", help="A model on Hugging Face, or a folder that holds one.")
+@flag("--tiny", is_flag=True, help="Use a small random model instead, which needs no network.")
+@flag("--duration", type=DURATION, default="2m", help="How long to chat; 0 means until interrupted.")
+@flag("--push", metavar="URL", envvar="KVGAUGE_PUSH_URL", help="Report to a running sidecar, and start none.")
+@flag("--source", type=SOURCE_NAME, default="demo", help="The source's name. A second is NAME-without-usage.")
+def demo(model: str, tiny: bool, duration: float, push: str | None, source: str) -> None:
+    """Chat with a real model on three cache tiers, and watch the reports."""
+    if tiny and model != DEFAULT_MODEL:
+        raise click.UsageError("--tiny and --model contradict each other; give one")
+    require_engine("demo")
+    # These end the demo as Ctrl-C does: with final reports, its sidecar stopped and the disk tier's folder removed.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        click.echo(f"Loading {'a small random model' if tiny else model} ...")
+        from .chats import load_speaker
+        from .run import run_chats
+
+        speaker = load_speaker(None if tiny else model)
+        page = None
+        if push is None:
+            page, push = stack.enter_context(local_sidecar())
+            click.echo(f"Status page: {page}/\nMetrics:     {page}/metrics")
+        run_chats(speaker, duration, push, source, page)
