@@ -21,6 +21,7 @@ lint: $(READY)
 
 generate: $(READY)
 	$(BIN)/python -m tests.generated
+	$(BIN)/python -m kvgauge.dashboards
 
 install: $(READY)
 

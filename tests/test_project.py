@@ -15,6 +15,7 @@ MAY_IMPORT = {
     "engine": {"reports", "forecast"},
     "collectors": {"reports", "forecast"},
     "exporter": {"collectors", "reports"},
+    "dashboards": {"collectors"},
     "cli": {"reports", "forecast", "engine", "collectors", "exporter"},
 }
 HEAVY = {"torch", "transformers", "safetensors", "xxhash", "numpy"}

@@ -1,0 +1,1 @@
+"""The Grafana dashboards and Prometheus rules, as code. ``make generate`` writes their files."""

@@ -1,0 +1,109 @@
+"""What a larger or smaller cache would buy."""
+
+from dataclasses import replace
+
+from .panels import COUNT, IDLE, RATE, RATIO, SECONDS, Panel, build, graph, number
+from .promql import PINNED, RESIDENT, Scope, ratio, total
+from .scopes import GRAPH, NOW
+
+_HITS, _QUERIES = "kvcache_forecast_hit_tokens_total", "kvcache_forecast_query_tokens_total"
+_RANGE = replace(NOW, window="$__range")
+_ASSUMES = " It assumes LRU eviction, and the same traffic and routing."
+
+
+def _forecast(scope: Scope, *matchers: str) -> str:
+    """Sources forecast different scales, so each scale is divided by the lookups of just those that have it."""
+    scales = f"group without () ({scope.series(_HITS, *matchers)})"
+    lookups = f"{scope.rate(_QUERIES)} * ignoring (scale) group_right () {scales}"
+    hits = f"{scope.rate(_HITS, *matchers)} and ignoring (scale) {scope.series(_QUERIES)}"
+    return ratio(total(hits, "scale"), total(lookups, "scale"))
+
+
+def _measured(scope: Scope) -> str:
+    """Of the sources that have a forecast, so that the two compare; where none has, of all."""
+    forecasting = scope.series(_QUERIES)
+    return f"{scope.hit_ratio(among=forecasting)}\nor ({scope.hit_ratio()} unless on () {forecasting})"
+
+
+def _at(scale: str, title: str) -> Panel:
+    smaller = " KV events cannot show this for a smaller cache." if float(scale) < 1 else ""
+    description = f"The hit ratio that a cache {scale} times as large would have had over the time shown."
+    return number(title, description + _ASSUMES + smaller, RATIO, _forecast(_RANGE, f'scale="{scale}"'), empty=IDLE)
+
+
+def _lifetime(quantile: float) -> str:
+    buckets = total(GRAPH.rate("kvcache_tier_block_lifetime_seconds_bucket"), "tier, le")
+    return f"histogram_quantile({quantile}, {buckets}) >= 0"  # With nothing removed it is NaN, which this drops.
+
+
+def capacity() -> str:
+    sizes = [
+        _at("0.25", "At a quarter"),
+        _at("0.5", "At half"),
+        number(
+            "Hit ratio now",
+            "The share of prompt tokens served from the cache over the time shown. "
+            "If any source has a forecast, only those that have one count.",
+            RATIO,
+            _measured(_RANGE),
+            empty=IDLE,
+        ),
+        _at("2", "At twice"),
+        _at("4", "At 4 times"),
+        _at("8", "At 8 times"),
+    ]
+    own_size = 'scale="1"'
+    history = [
+        graph(
+            "Hit ratio at each size",
+            "When would more memory have paid? Where the lines meet, it buys nothing." + _ASSUMES,
+            RATIO,
+            {"measured": _measured(GRAPH), "{{scale}}x": _forecast(GRAPH)},
+            empty=IDLE,
+        ),
+        graph(
+            "The forecast beside the truth",
+            "How far can the forecast be trusted? Its figure for the present size, beside what those sources measured.",
+            RATIO,
+            {"measured": GRAPH.hit_ratio(among=GRAPH.series(_HITS, own_size)), "forecast": _forecast(GRAPH, own_size)},
+            empty=IDLE,
+        ),
+    ]
+    space = [
+        graph(
+            "Resident beside pinned",
+            "How much of each tier is left for reuse? Running requests take the pinned share; prefixes get the rest.",
+            RATIO,
+            {"{{tier}} resident": GRAPH.fill(RESIDENT, "tier"), "{{tier}} pinned": GRAPH.fill(PINNED, "tier")},
+        ),
+        graph(
+            "Capacity in tokens",
+            "How large is the cache that the sizes above multiply?",
+            COUNT,
+            {"{{tier}}": GRAPH.sum("kvcache_tier_capacity_tokens", "tier")},
+        ),
+    ]
+    turnover = [
+        graph(
+            "Block lifetime",
+            "How long does a prefix stay cached? One that comes back later than this misses. Only removed blocks "
+            "count, and a lifetime of over a day reads as a day. It needs KV events.",
+            SECONDS,
+            {"{{tier}} median": _lifetime(0.5), "{{tier}} shortest tenth": _lifetime(0.1)},
+            empty="none removed, or not reported",
+        ),
+        graph(
+            "Blocks stored and removed",
+            "Is the cache still filling, or turning over? Once it is full the lines meet. It needs KV events.",
+            RATE,
+            {
+                f"{{{{tier}}}} {what}": GRAPH.sum(f"kvcache_tier_{what}_blocks_total", "tier")
+                for what in ("stored", "removed")
+            },
+        ),
+    ]
+    return build(
+        "capacity",
+        "What hit ratio a larger or smaller KV cache would have, and how long blocks live in this one.",
+        {"Hit ratio against size": [sizes, history], "Space and turnover": [space, turnover]},
+    )

@@ -1,0 +1,224 @@
+"""A fleet at a glance: how full, whether it pays, and who is not reporting."""
+
+from .panels import BYTE_RATE, COUNT, IDLE, RATE, RATIO, SECONDS, Column, Panel, build, graph, listing, number
+from .promql import PINNED, RESIDENT, SOURCE, TARGET, ratio, total
+from .scopes import EACH_SOURCE, GRAPH, NOW, SOURCE_LEGEND, SOURCES, TARGETS, located
+
+_DEVICE = 'tier="device"'
+_USAGE = GRAPH.series("kvcache_usage_ratio")
+_SIDECARS = TARGETS.sidecars()
+
+
+def _of_chosen_models(name: str) -> str:
+    """For series without a model. A source that never named its model may be one of those chosen, so it stays."""
+    others = [SOURCES.series(each, 'model!~"$model|"') for each in ("kvcache_source_info", "kvcache_signal_absent")]
+    return f"({SOURCES.series(name)} unless on ({SOURCE}) ({' or '.join(others)}))"
+
+
+def _labelled(expression: str, state: str) -> str:
+    return f'label_replace({expression}, "state", "{state}", "reason", "(.*)")'
+
+
+_UP = _of_chosen_models("kvcache_source_up")
+_UNCOUNTED = f"{_UP} unless on ({SOURCE}) {GRAPH.series(PINNED, _DEVICE)} or {_UP} == 0"
+_PODS_LEFT_OUT = total(total(f"{total(_UNCOUNTED, SOURCE, 'group')} or 1 - {_SIDECARS}", TARGET, "max"))
+
+_INFO = GRAPH.series("kvcache_source_info")
+# A rank that is down has no info series, and gives the same reason for every signal.
+_DOWN = SOURCES.series("kvcache_signal_absent", 'signal="usage"', 'model=~"$model|"')
+_STATE_LABELS = ("namespace", "pod", "instance", "source", "dp_rank", "model", "backend", "state")
+_STATES = "\nor ".join(
+    (
+        _labelled(_INFO, "reporting"),
+        _labelled(f"(1 - {_DOWN}) unless on ({SOURCE}, dp_rank) {SOURCES.series('kvcache_source_info')}", "$1"),
+        _labelled(f"{_SIDECARS} == 0", "sidecar not scraped"),
+    )
+)
+_ABSENT = f"{GRAPH.series('kvcache_signal_absent')} and on ({SOURCE}, dp_rank) {_INFO}"
+
+
+def overview() -> str:
+    now = [
+        number(
+            "Pinned",
+            "The share of the device tier that running requests hold. Near 100%, new requests wait. "
+            "It is weighted by capacity if every source gives one.",
+            RATIO,
+            NOW.fill(PINNED, "", _DEVICE),
+        ),
+        number(
+            "Resident",
+            "The share of the device tier that holds data, reusable prefixes included. "
+            "A warm cache is near 100%, and that is healthy.",
+            RATIO,
+            NOW.fill(RESIDENT, "", _DEVICE),
+        ),
+        number(
+            "Hit ratio",
+            "The share of prompt tokens served from any tier, over 5 minutes. An idle cache has none.",
+            RATIO,
+            NOW.hit_ratio(),
+            empty=IDLE,
+        ),
+        number(
+            "Waiting",
+            "Sequences that wait to run. With pinned space near 100%, the cache is what they wait for.",
+            COUNT,
+            total(NOW.series("kvcache_sequences", 'state="waiting"')),
+        ),
+        number("Sources up", "Sources that are reporting.", COUNT, total(_UP)),
+        number(
+            "Sources down",
+            "Sources that have gone silent, cannot be read, or are expected and have not reported. "
+            "The table below says which.",
+            COUNT,
+            total(f"1 - {_UP}"),
+            bad=True,
+        ),
+        number(
+            "Sidecars down",
+            "Sidecars that Prometheus cannot scrape. Their sources count as neither up nor down.",
+            COUNT,
+            total(f"1 - {_SIDECARS}"),
+            bad=True,
+        ),
+        number(
+            "Pods left out",
+            "Pods that Pinned does not cover, or covers in part: the sidecar or a source is down, "
+            "or the engine has no such figure.",
+            COUNT,
+            _PODS_LEFT_OUT,
+            bad=True,
+        ),
+    ]
+    space = [
+        graph(
+            "Pinned beside resident",
+            "Is the device tier full of work, or only of reusable prefixes? The space between the lines can be freed.",
+            RATIO,
+            {"pinned": GRAPH.fill(PINNED, "", _DEVICE), "resident": GRAPH.fill(RESIDENT, "", _DEVICE)},
+        ),
+        graph(
+            "Fill of each tier",
+            "Which tiers hold data? A lower tier that stays empty is larger than the traffic needs.",
+            RATIO,
+            {"{{tier}}": GRAPH.fill(RESIDENT, "tier")},
+        ),
+        graph(
+            "Usage by source",
+            "What does each engine itself call usage? Some mean pinned space and some resident, so it is not averaged.",
+            RATIO,
+            {SOURCE_LEGEND: located(total(_USAGE, EACH_SOURCE, "max"))},
+        ),
+    ]
+    pressure = [
+        graph(
+            "Pinned by source",
+            "Is the load even? One source far above the rest points at routing, and not at cache size.",
+            RATIO,
+            {SOURCE_LEGEND: located(total(GRAPH.series(PINNED, _DEVICE), EACH_SOURCE, "max"))},
+        ),
+        graph(
+            "Sequences",
+            "How many sequences run, and how many wait?",
+            COUNT,
+            {"{{state}}": GRAPH.sum("kvcache_sequences", "state")},
+        ),
+        graph(
+            "Preemptions",
+            "Are running sequences being stopped to free space? Each has to be computed or loaded again.",
+            RATE,
+            {"sequences": GRAPH.sum("kvcache_preemptions_total")},
+        ),
+    ]
+    reuse = [
+        graph(
+            "Hit ratio by tier",
+            "What share of prompt tokens does each tier serve? The tiers add up to the hit ratio; "
+            "'unknown' is from engines that do not name the tier.",
+            RATIO,
+            {
+                "{{tier}}": f"{GRAPH.hits('tier')} / on () group_left () ({GRAPH.queries()} > 0)",
+                "all tiers": GRAPH.hit_ratio(),
+            },
+            empty=IDLE,
+        ),
+        graph(
+            "Hit ratio by source",
+            "Does every source get reusable traffic? A new pod starts low, and should catch up.",
+            RATIO,
+            {SOURCE_LEGEND: located(GRAPH.hit_ratio(EACH_SOURCE))},
+            empty=IDLE,
+        ),
+        graph(
+            "Prompt tokens",
+            "How much traffic is behind the hit ratio, and how fast are cached tokens dropped to make room?",
+            RATE,
+            {"looked up": GRAPH.queries(), "hit": GRAPH.hits(), "evicted": GRAPH.sum("kvcache_evicted_tokens_total")},
+        ),
+    ]
+    sources = listing(
+        "Sources",
+        "Who is not reporting, and why? Those that are down come first.",
+        _STATE_LABELS,
+        Column("up", "bool_yes_no", total(_STATES, ", ".join(_STATE_LABELS), "min")),
+        sort="up",
+    )
+    gaps = [
+        listing(
+            "Signals that are absent",
+            "Why is a panel empty, though its source is up? `kvgauge doctor` names the flag that would fill it.",
+            ("signal", "reason", "source", "model"),
+            Column("sources", COUNT, total(_ABSENT, "signal, reason, source, model", "count")),
+            sort="signal",
+        ),
+        graph(
+            "Age of the last report",
+            "How fresh are these figures? A pushed report stops being served at the TTL.",
+            SECONDS,
+            {SOURCE_LEGEND: located(total(_report_age(), EACH_SOURCE, "max"))},
+        ),
+    ]
+    return build(
+        "overview",
+        "How full the KV caches of a fleet are, whether they pay, and who is not reporting.",
+        {"Now": [now], "Space": [space, pressure], "Reuse": [reuse], "Reporting": [[sources], gaps], "GPUs": [_gpus()]},
+    )
+
+
+def _report_age() -> str:
+    """As of the scrape: against ``time()`` it would grow by a scrape interval between scrapes."""
+    name = "kvcache_source_last_report_timestamp_seconds"
+    return f"clamp_min(timestamp({SOURCES.series(name)}) - {_of_chosen_models(name)}, 0)"
+
+
+def _gpus() -> list[Panel]:
+    # Two sidecars may see one card, so it is their maximum and never their sum.
+    def card(expression: str) -> str:
+        return total(expression, "uuid", "max")
+
+    used, installed = (card(TARGETS.series(f"kvcache_gpu_memory_{which}_bytes")) for which in ("used", "total"))
+    shared = " Cards follow the pod and instance variables, and not the model or source."
+    return [
+        graph(
+            "GPU memory",
+            "Is there room on the card for a larger cache? This counts all processes." + shared,
+            RATIO,
+            {"{{uuid}}": ratio(used, installed)},
+        ),
+        graph(
+            "GPU utilization",
+            "Is the card working? Low while sequences wait means that something else holds them up." + shared,
+            RATIO,
+            {"{{uuid}}": card(TARGETS.series("kvcache_gpu_utilization_ratio"))},
+        ),
+        graph(
+            "PCIe traffic",
+            "How busy is the link that offloaded blocks cross?" + shared,
+            BYTE_RATE,
+            {
+                f"{way} {{{{uuid}}}}": card(TARGETS.rate(f"kvcache_gpu_pcie_{way}_bytes_total"))
+                for way in ("received", "sent")
+            },
+        ),
+    ]

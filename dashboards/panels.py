@@ -1,0 +1,177 @@
+"""The three kinds of panel, and the dashboard around them. Here, once, missing data is made to look missing."""
+
+import json
+from collections.abc import Mapping, Sequence
+from string import ascii_uppercase
+from typing import Any, NamedTuple
+
+from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, table, timeseries
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models import common as options
+from grafana_foundation_sdk.models import dashboard as model
+from grafana_foundation_sdk.models.prometheus import PromQueryFormat
+
+from .scopes import SOURCES, TARGETS
+
+Panel = stat.Panel | timeseries.Panel | table.Panel
+
+NOT_REPORTED = "not reported"
+IDLE = "idle or not reported"
+RATIO, BYTES, BYTE_RATE, COUNT, RATE, SECONDS = "percentunit", "bytes", "binBps", "short", "cps", "s"
+
+_TAG = "kvgauge"
+_WIDTH = 24
+_DATA_SOURCE = options.DataSourceRef(type_val="prometheus", uid="${datasource}")
+_TIER_COLORS = {"device": "blue", "host": "green", "disk": "orange", "remote": "purple"}
+
+
+class Column(NamedTuple):
+    title: str
+    unit: str
+    query: str
+
+
+def number(
+    title: str, description: str, unit: str, query: str, *, empty: str = NOT_REPORTED, bad: bool = False
+) -> Panel:
+    """A figure as of now. A range query would go on showing a dead source's last value.
+
+    With ``bad``, anything above 0 is drawn as a warning.
+    """
+    steps = [model.Threshold(color="text"), *([model.Threshold(value=1, color="orange")] if bad else [])]
+    return (
+        stat.Panel()
+        .title(title)
+        .description(description)
+        .height(4)
+        .unit(unit)
+        .no_value(empty)
+        .graph_mode(options.BigValueGraphMode.NONE)
+        .reduce_options(common.ReduceDataOptions().calcs(["last"]))
+        .thresholds(dashboard.ThresholdsConfig().mode(model.ThresholdsMode.ABSOLUTE).steps(steps))
+        .with_target(_query(0, query).instant())
+    )
+
+
+def graph(title: str, description: str, unit: str, lines: Mapping[str, str], *, empty: str = NOT_REPORTED) -> Panel:
+    """``lines`` maps legends to queries. They are never stacked, since a stack draws a missing member as 0."""
+    panel = (
+        timeseries.Panel()
+        .title(title)
+        .description(description)
+        .height(8)
+        .unit(unit)
+        .no_value(empty)
+        .span_nulls(False)
+        .axis_soft_min(0)
+        .line_width(2)
+        .show_points(options.VisibilityMode.AUTO)
+        .color_scheme(dashboard.FieldColor().mode(model.FieldColorModeId.PALETTE_CLASSIC))
+        .legend(common.VizLegendOptions().show_legend(True).placement(options.LegendPlacement.BOTTOM))
+        .tooltip(common.VizTooltipOptions().mode(options.TooltipDisplayMode.MULTI).sort(options.SortOrder.DESCENDING))
+    )
+    if unit == RATIO:
+        panel.axis_soft_max(1)
+    for index, (legend, query) in enumerate(lines.items()):
+        panel.with_target(_query(index, query).range().legend_format(legend))
+    by_tier = [legend for legend in lines if "{{tier}}" in legend]
+    if by_tier:
+        # A tier has one colour on every panel, so a second query by tier differs by its dashes.
+        for tier, color in _TIER_COLORS.items():
+            panel.override_by_regexp(f"/.*\\b{tier}\\b.*/", _properties(color={"mode": "fixed", "fixedColor": color}))
+        for legend in by_tier[1:]:
+            dashed = _properties(**{"custom.lineStyle": {"fill": "dash", "dash": [6, 6]}})
+            panel.override_by_query(ascii_uppercase[list(lines).index(legend)], dashed)
+    return panel
+
+
+def listing(title: str, description: str, labels: Sequence[str], *columns: Column, sort: str, height: int = 8) -> Panel:
+    """A table as of now: a row for each set of ``labels``, and a column for each query."""
+    fields = ["Value"] if len(columns) == 1 else [f"Value #{letter}" for letter in ascii_uppercase[: len(columns)]]
+    layout = {
+        "excludeByName": {"Time": True},
+        "indexByName": {name: index for index, name in enumerate([*labels, *fields])},
+        "renameByName": {field: column.title for field, column in zip(fields, columns, strict=True)},
+    }
+    panel = table.Panel().title(title).description(description).height(height).no_value(NOT_REPORTED).filterable(True)
+    for index, column in enumerate(columns):
+        panel.with_target(_query(index, column.query).instant().format(PromQueryFormat.TABLE))
+        panel.override_by_name(column.title, _properties(unit=column.unit))
+    for label in labels:
+        panel.override_by_name(label, _properties(noValue="-", unit="string"))
+    for name, settings in (("merge", {}), ("organize", layout), ("sortBy", {"sort": [{"field": sort}]})):
+        panel.with_transformation(model.DataTransformerConfig(id_val=name, options=settings))
+    return panel
+
+
+def build(name: str, description: str, rows: Mapping[str, Sequence[Sequence[Panel]]], **variables: str) -> str:
+    """A dashboard's JSON. Each titled row holds lines of panels, which share the width evenly.
+
+    ``variables`` adds to the usual ones: a label, and the series that its values come from.
+    """
+    board = (
+        dashboard.Dashboard(f"KV cache / {name.title()}")
+        .uid(f"kvgauge-{name}")
+        .description(description)
+        .tags([_TAG])
+        .time("now-1h", "now")
+        .refresh("30s")
+        .tooltip(model.DashboardCursorSync.CROSSHAIR)
+        .link(
+            dashboard.DashboardLink("KV cache")
+            .type(model.DashboardLinkType.DASHBOARDS)
+            .tags([_TAG])
+            .include_vars(True)
+            .keep_time(True)
+        )
+        .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
+    )
+    usual = {
+        "namespace": "kvgauge_build_info",
+        "pod": f"kvgauge_build_info{{{TARGETS.matchers[0]}}}",
+        "instance": f"kvgauge_build_info{{{', '.join(TARGETS.matchers[:2])}}}",
+        "source": TARGETS.series("kvcache_source_up"),
+        "model": SOURCES.series("kvcache_source_info"),
+    }
+    for label, series in (usual | variables).items():
+        board.with_variable(_variable(label, series))
+    for title, lines in rows.items():
+        board.with_row(dashboard.Row(title))
+        for line in lines:
+            for panel in line:
+                board.with_panel(panel.datasource(_DATA_SOURCE).span(_WIDTH // len(line)))
+    return json.dumps(_finish(json.loads(JSONEncoder().encode(board.build()))), indent=1, sort_keys=True) + "\n"
+
+
+def _finish(board: dict[str, Any]) -> dict[str, Any]:
+    """Numbers the panels, and drops the SDK's defaults that Grafana's schema does not have."""
+    for index, panel in enumerate(board["panels"], 1):
+        panel["id"] = index
+        panel.get("options", {}).pop("footer", None)
+    for variable in board["templating"]["list"]:
+        for key in ("auto", "auto_count", "auto_min"):
+            variable.pop(key, None)
+    return board
+
+
+def _variable(label: str, series: str) -> dashboard.QueryVariable:
+    return (
+        dashboard.QueryVariable(label)
+        .label(label.title())
+        .datasource(_DATA_SOURCE)
+        .query(f"label_values({series}, {label})")
+        .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
+        .sort(model.VariableSort.NATURAL_ASC)
+        .multi(True)
+        .include_all(True)
+        .all_value(".*")  # Unlike a list of the values, it also matches a series that lacks the label.
+        .current(model.VariableOption(text="All", value="$__all"))
+    )
+
+
+def _query(index: int, expression: str) -> prometheus.Dataquery:
+    return prometheus.Dataquery().ref_id(ascii_uppercase[index]).datasource(_DATA_SOURCE).expr(expression)
+
+
+def _properties(**values: object) -> list[model.DynamicConfigValue]:
+    return [model.DynamicConfigValue(id_val=name, value=value) for name, value in values.items()]
