@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import click
 import torch
 import transformers
 
@@ -51,7 +52,10 @@ def load_speaker(name: str | None) -> Speaker:
     """The named model, or for ``None`` a small random one."""
     if name is None:
         return _tiny_speaker()
-    model, tokenizer = load_model(name, offline_hint="--tiny runs the demo without a network")
+    try:
+        model, tokenizer = load_model(name)
+    except click.ClickException as error:
+        raise click.ClickException(f"{error.message}\nkvgauge demo --tiny needs no download.") from None
 
     def encode(messages: Messages) -> list[int]:
         if tokenizer.chat_template:

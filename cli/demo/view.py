@@ -4,13 +4,14 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Self
 
+from rich import box
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from ...collectors.diagnosis import TIERS, hit_ratios, percent, tier_capacity, tier_contents, value, values
+from ...collectors.diagnosis import TIERS, hit_ratios, percent, tier_contents, value, values
 from ...reports import Report
 
 # Where the output is a file or a pipe, the table is printed this often instead.
@@ -44,14 +45,14 @@ class View:
             self._console.print(self._picture())
 
     def _picture(self) -> RenderableType:
-        table = Table("Source", "Usage", "Tier", "Holds", "Fill", "Hits", header_style="bold")
+        table = Table("Source", "Usage", "Tier", "Holds", "Fill", "Hits", box=box.SIMPLE_HEAD, pad_edge=False)
         for name, function in self._sources.items():
             report = function()
             usage = value(report, "schedule.cache_usage")
             first = [Text(name), Text("not reported", "yellow") if usage is None else Text(percent(usage))]
             fills, hits = values(report, "tiers.*.resident_ratio"), hit_ratios(report)
             for tier in (tier for tier in TIERS if tier in fills):
-                holds = f"{tier_contents(report, tier)} of {tier_capacity(report, tier)}"
+                holds = tier_contents(report, tier)
                 table.add_row(*first, tier, holds, percent(fills[tier]), percent(hits[tier]) if tier in hits else "-")
                 first = [Text(), Text()]
             table.add_section()
