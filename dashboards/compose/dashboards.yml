@@ -1,0 +1,5 @@
+apiVersion: 1
+providers:
+  - name: kvgauge
+    type: file
+    options: {path: /etc/kvgauge}

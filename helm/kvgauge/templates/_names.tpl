@@ -1,0 +1,57 @@
+{{/* Cut to 55, so that the longest suffix of a Service, -metrics, still fits in 63. */}}
+{{- define "kvgauge.fullname" -}}
+{{- $name := ternary .Release.Name (printf "%s-kvgauge" .Release.Name) (contains "kvgauge" .Release.Name) -}}
+{{- .Values.fullnameOverride | default $name | replace "." "-" | trunc 55 | trimAll "-" -}}
+{{- end }}
+
+{{- define "kvgauge.labels" -}}
+app.kubernetes.io/name: kvgauge
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{/* An object's name, namespace and labels, from (list ROOT SUFFIX EXTRA_LABELS). */}}
+{{- define "kvgauge.metadata" -}}
+{{- $root := index . 0 -}}
+name: {{ print (include "kvgauge.fullname" $root) (index . 1) | quote }}
+namespace: {{ $root.Release.Namespace | quote }}
+labels: {{- mergeOverwrite (include "kvgauge.labels" $root | fromYaml) (index . 2) | toYaml | nindent 2 }}
+{{- end }}
+
+{{/* The rest give the settings that may be left to the chart. A boolean is "true" or empty. */}}
+{{- define "kvgauge.isDemo" -}}
+{{- if and (not .Values.engine.image) (ne .Values.workload.kind "None") }}true{{ end -}}
+{{- end }}
+
+{{- define "kvgauge.isNative" -}}
+{{- $native := toString .Values.sidecar.native -}}
+{{- if or (eq $native "true") (and (eq $native "auto") (semverCompare ">=1.29.0-0" .Capabilities.KubeVersion.Version)) -}}
+true
+{{- end -}}
+{{- end }}
+
+{{- define "kvgauge.source" -}}
+{{- .Values.push.source | default (ternary "engine" "demo" (empty (include "kvgauge.isDemo" .))) -}}
+{{- end }}
+
+{{- define "kvgauge.shutdownWait" -}}
+{{- if kindIs "string" .Values.sidecar.shutdownWaitSeconds -}}
+{{- ternary 60 0 (eq .Values.workload.kind "Job") -}}
+{{- else -}}
+{{- int64 .Values.sidecar.shutdownWaitSeconds -}}
+{{- end -}}
+{{- end }}
+
+{{- define "kvgauge.scheme" -}}
+{{- ternary "https" "http" .Values.sidecar.webConfig.tls -}}
+{{- end }}
+
+{{- define "kvgauge.tag" -}}
+{{- .Values.sidecar.image.tag | default .Chart.AppVersion -}}
+{{- end }}
+
+{{/* Kubernetes expands $(NAME) in arguments and variables, and reads $$ as $. */}}
+{{- define "kvgauge.literal" -}}
+{{- replace "$" "$$" . -}}
+{{- end }}

@@ -1,0 +1,54 @@
+{{- /* Values that the schema takes one by one, but that would not work together. This file makes no object. */ -}}
+{{- $values := .Values }}
+{{- $kind := $values.workload.kind }}
+
+{{- if and (eq $kind "Job") (not (include "kvgauge.isNative" .)) }}
+{{- fail "a Job needs a native sidecar, since a plain one would keep it from ever completing: use Kubernetes 1.29 or newer, and do not set sidecar.native to false" }}
+{{- end }}
+{{- if and $values.sidecar.webConfig.tls (not $values.sidecar.webConfig.secretName) }}
+{{- fail "sidecar.webConfig.tls needs sidecar.webConfig.secretName: name the Secret that holds web.yml and the certificate" }}
+{{- end }}
+{{- if gt (len (compact (list $values.podMonitor.enabled $values.serviceMonitor.enabled $values.scrapeAnnotations.enabled))) 1 }}
+{{- fail "a pod that is scraped twice counts twice: enable only one of podMonitor, serviceMonitor and scrapeAnnotations" }}
+{{- end }}
+{{- if and $values.networkPolicy.enabled (not $values.engine.ports) (or (eq $kind "None") $values.upstreams) }}
+{{- fail "networkPolicy would close the engine's own ports: list those that must stay open in engine.ports" }}
+{{- end }}
+{{- if and $values.upstreams (include "kvgauge.isDemo" .) }}
+{{- fail "upstreams needs an engine to read: set engine.image, or workload.kind to None if the pods are your own" }}
+{{- end }}
+
+{{- $names := list }}
+{{- range $values.upstreams }}
+{{- if has .name $names }}{{ fail (printf "two upstreams are named %q: give each its own name" .name) }}{{ end }}
+{{- $names = append $names .name }}
+{{- end }}
+{{- if kindIs "slice" $values.push.expect }}
+{{- range $values.push.expect }}
+{{- if has . $names }}
+{{- fail (printf "%q is an upstream, which is always expected: take it out of push.expect" .) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- $ports := list (list "sidecar.port" $values.sidecar.port) (list "push.port" $values.push.port) }}
+{{- with $values.events.upstream }}
+{{- if not (has . $names) }}
+{{- fail (printf "events.upstream is %q, but no upstream has that name: add it to upstreams" .) }}
+{{- end }}
+{{- if and (ne $kind "None") (not (contains "KV_EVENTS_CONFIG" (toJson (list $values.engine.command $values.engine.args)))) }}
+{{- fail "the engine would send no events: add --kv-events-config=$(KV_EVENTS_CONFIG) to engine.args" }}
+{{- end }}
+{{- $ports = concat $ports (list (list "events.port" $values.events.port) (list "events.replayPort" $values.events.replayPort)) }}
+{{- end }}
+{{- range $values.engine.ports }}
+{{- if eq (.protocol | default "TCP") "TCP" }}{{ $ports = append $ports (list "engine.ports" .containerPort) }}{{ end }}
+{{- end }}
+{{- $taken := dict }}
+{{- range $ports }}
+{{- $port := toString (int (last .)) }}
+{{- if hasKey $taken $port }}
+{{- fail (printf "%s and %s both use port %s, and containers of a pod share their ports: change one" (get $taken $port) (first .) $port) }}
+{{- end }}
+{{- $_ := set $taken $port (first .) }}
+{{- end }}

@@ -1,0 +1,145 @@
+# The name of the chart's objects. Empty: the release's name, with -kvgauge after it unless it says so already.
+fullnameOverride: ""
+
+workload:
+  # Deployment, Job, or None where the pods are your own and only the monitoring below is wanted.
+  kind: Deployment
+  # Of a Deployment. auto leaves the field out: it starts at 1, and an autoscaler's count survives an upgrade.
+  replicas: auto
+  # Of a Deployment. A rolling update needs a spare GPU; {type: Recreate} does not.
+  strategy: {}
+  # Of a Job.
+  backoffLimit: 0
+
+pod:
+  labels: {}
+  annotations: {}
+  imagePullSecrets: []
+  serviceAccountName: ""
+  runtimeClassName: ""
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  volumes: []
+  # The engine's time to stop. The sidecar's shutdownWaitSeconds is added to it.
+  terminationGracePeriodSeconds: 30
+  securityContext:
+    runAsNonRoot: true
+    runAsUser: 65532
+    runAsGroup: 65532
+    fsGroup: 65532
+    # Without this, every start would walk a volume of model weights.
+    fsGroupChangePolicy: OnRootMismatch
+    seccompProfile: {type: RuntimeDefault}
+
+# The inference container. It gets empty, writable folders at /tmp, /dev/shm and its HOME, /home/engine.
+engine:
+  # Empty: the demo, from the image kvgauge-engine beside the sidecar's.
+  image: ""
+  imagePullPolicy: IfNotPresent
+  command: []
+  args: []
+  env: []
+  envFrom: []
+  # A Deployment with ports gets a Service for them.
+  ports: []
+  volumeMounts: []
+  resources: {}
+  startupProbe: {}
+  readinessProbe: {}
+  livenessProbe: {}
+  securityContext:
+    allowPrivilegeEscalation: false
+    readOnlyRootFilesystem: true
+    capabilities: {drop: [ALL]}
+
+sidecar:
+  image:
+    repository: kvgauge
+    # Empty: the chart's appVersion.
+    tag: ""
+    digest: ""
+    pullPolicy: IfNotPresent
+  # true: an init container that keeps running. false: a plain container. auto: true from Kubernetes 1.29.
+  native: auto
+  port: 19840
+  # On SIGTERM, how long to wait for one more scrape. auto: 60 in a Job, else 0.
+  shutdownWaitSeconds: auto
+  webConfig:
+    # A Secret with the file of --web.config.file as web.yml, and beside it the files that it names.
+    secretName: ""
+    # Whether that file turns TLS on. Probes and monitors then use HTTPS.
+    tls: false
+  # More flags of `kvgauge serve`, such as --no-collector.layers.
+  extraArgs: []
+  # Laid over requests of 20m and 64Mi and a memory limit of 256Mi. Events add 200 bytes a block to both sizes.
+  resources: {}
+  securityContext:
+    runAsNonRoot: true
+    runAsUser: 65532
+    runAsGroup: 65532
+    allowPrivilegeEscalation: false
+    readOnlyRootFilesystem: true
+    capabilities: {drop: [ALL]}
+    seccompProfile: {type: RuntimeDefault}
+
+# Reports from an engine that uses kvgauge's Reporter. The port listens on loopback, so it stays inside the pod.
+push:
+  port: 19841
+  # The engine's KVGAUGE_SOURCE. Empty: demo for the demo, else engine.
+  source: ""
+  # Sources that read down until they report. auto: the source above, unless there are upstreams.
+  expect: auto
+
+# Engines whose own metrics page the sidecar reads. The name becomes the label source.
+upstreams: []
+#  - name: vllm
+#    url: http://127.0.0.1:8000/metrics
+#    tokenSecret: {name: my-secret, key: token}
+#    caSecret: {name: my-secret, key: ca.crt}
+
+# KV events of one upstream, over loopback. Give the engine the argument --kv-events-config=$(KV_EVENTS_CONFIG).
+events:
+  # The upstream's name. Empty: no events.
+  upstream: ""
+  # vllm or sglang.
+  engine: vllm
+  # Each data-parallel rank uses these plus its rank.
+  port: 5557
+  replayPort: 5657
+  maxBlocks: 1000000
+
+# Three ways to be scraped; take one. The annotations are prometheus.io/scrape and its kin.
+scrapeAnnotations:
+  enabled: false
+podMonitor:
+  enabled: false
+  # What your Prometheus selects monitors by; for kube-prometheus-stack, release: ITS_RELEASE.
+  labels: {}
+  # Fields for the monitor's endpoint, such as tlsConfig, basicAuth and metricRelabelings.
+  endpoint:
+    interval: 15s
+serviceMonitor:
+  enabled: false
+  labels: {}
+  endpoint:
+    interval: 15s
+
+# Rules and dashboards cover every sidecar that Prometheus scrapes, so turn them on in one release only.
+prometheusRule:
+  enabled: false
+  labels: {}
+  # Names of alerts to leave out.
+  disabledAlerts: []
+dashboards:
+  enabled: false
+  labels: {grafana_dashboard: "1"}
+  annotations: {}
+
+# Closes every port of the pod but the sidecar's and engine.ports.
+networkPolicy:
+  enabled: false
+  # NetworkPolicy peers. Empty: anyone.
+  metricsFrom: []
+  engineFrom: []
