@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ def load_model(name_or_path: str, dtype: str = "auto", adapter: str | None = Non
     import transformers
 
     cuda = torch.cuda.is_available()
-    if not click.get_text_stream("stderr").isatty():
+    if not sys.stderr.isatty():
         transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     local = _is_local(name_or_path, "config.json")
     try:
@@ -44,6 +45,13 @@ def load_model(name_or_path: str, dtype: str = "auto", adapter: str | None = Non
         return model.to("cuda" if cuda else "cpu").eval(), tokenizer
     except torch.OutOfMemoryError:
         raise click.ClickException(f"{name_or_path} does not fit in the GPU's memory: choose a smaller model") from None
+
+
+def context_limit(model: Any) -> int | None:
+    """The most tokens that the model has positions for. Dynamic RoPE stretches to any number."""
+    config = model.config.get_text_config(decoder=True)
+    stretches = "dynamic" in str(getattr(config, "rope_parameters", ""))
+    return None if stretches else getattr(config, "max_position_embeddings", None)
 
 
 def _with_adapter(model: Any, adapter: str) -> Any:

@@ -27,7 +27,7 @@ class RunningSoftmax:
         self.scratch_bytes = 0
 
     def add(self, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, causal: bool = False) -> None:
-        """Take in a run. ``mask`` is ``[query, key]`` and added to the scores; ``causal`` says the run is the queries'."""
+        """Take in a run. ``mask`` is ``[query, key]``, added to the scores. A ``causal`` run is the queries' own."""
         fusable = key.is_cpu and not self._scoring.softcap and key.shape[-1] == value.shape[-1]
         output, log_sum, scores = (self._fused if fusable else self._plain)(key, value, mask, causal)
         used = output.nbytes + log_sum.nbytes + scores + (0 if mask is None else mask.nbytes)
@@ -56,7 +56,7 @@ class RunningSoftmax:
             # The heads that share a key pose as its queries, so that it is read once.
             query, causal = self._query.reshape(shared, 1, -1, size), False
         else:
-            query = self._query.unflatten(0, (shared, -1))
+            query = self._query.view(shared, -1, queries, size)
             key, value = (tensor.expand(-1, heads // shared, -1, -1) for tensor in (key, value))
         output, log_sum = _FUSED_CPU(query, key, value, 0.0, causal, attn_mask=mask, scale=self._scoring.scale)
         return output.reshape(heads, queries, size), log_sum.reshape(heads, queries, 1), 0

@@ -175,7 +175,8 @@ class Batch:
                         f"cannot crop to {columns} tokens: the sliding window has discarded blocks that they need. "
                         "Call activate_past_recording() on the cache before adding tokens that you may take back"
                     )
-        self.columns, size, leaving = columns, self._layout.block_tokens, []
+        self.columns, size = columns, self._layout.block_tokens
+        leaving: list[Page] = []
         for row, length in zip(self.rows, lengths, strict=True):
             row.padding, row.length = min(row.padding, columns), length
             del row.tokens[length:], row.keys[length // size :]
@@ -188,8 +189,8 @@ class Batch:
         for page in sorted(leaving, key=lambda page: -page.index):
             self.store.release(page)
         if not columns:
-            for group, tokens in enumerate(self._discarded):
-                self.stand_for(group, -tokens)
+            for g, tokens in enumerate(self._discarded):
+                self.stand_for(g, -tokens)
 
     def select(self, indices: Sequence[int]) -> None:
         """Keep these rows, in this order. One that is named twice shares its pages until it writes."""

@@ -85,11 +85,11 @@ class Store:
             raise CacheError("the engine is closed: create a new one")
 
     def new_page(self, group: int, index: int, after: Page | None) -> Page:
-        """An open page with one user: on the device, or on the host if the device has only tails and protected pages."""
+        """An open page with one user: on the device, unless that is full of tails and protected pages."""
         page = Page(group, index, users=1)
         if self.placement.free_slot("device", live=True):
             with self.catalog.changing(page):
-                page.device = self.tiers.device.take(after and after.device)
+                page.device = self.tiers.device.take(after.device if after else None)
         elif self.placement.free_slot("host", live=True):
             with self.catalog.changing(page):
                 page.host = self.tiers.host.take()

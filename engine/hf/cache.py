@@ -35,7 +35,7 @@ class Shared:
     caches: set["TieredCache"] = field(default_factory=set)
 
 
-class _Layer(CacheLayerMixin):
+class _Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
     """A layer's view of the cache, which is how transformers asks for lengths and windows."""
 
     is_croppable = True
@@ -103,6 +103,7 @@ class TieredCache(SteeringCache):
             yield
 
     def _check_open(self) -> None:
+        self._store.check_open()
         if self._closed:
             raise CacheError("this cache is closed: use it inside its `with engine.cache_for(...)` block")
 

@@ -34,7 +34,7 @@ class Call:
         inputs = self.ids if self.ids is not None else arguments.get("inputs_embeds")
         if inputs is None or inputs.ndim < 2 or 0 in inputs.shape:
             raise UnsupportedError("the model needs input_ids or inputs_embeds, with a row for each sequence")
-        self.rows, self.width = inputs.shape[:2]
+        self.rows, self.width = map(int, inputs.shape[:2])
         self.stop = start + self.width
 
         mask, self._positions = arguments.get("attention_mask"), arguments.get("position_ids")
@@ -94,7 +94,7 @@ class Call:
         """The arguments for these columns alone."""
         if (start, stop) == (self.start, self.stop):
             return self._arguments
-        arguments = self._arguments | {"return_dict": True}
+        arguments: dict[str, Any] = self._arguments | {"return_dict": True}
         for name in _BY_COLUMN:
             if arguments.get(name) is not None:
                 arguments[name] = arguments[name][:, start - self.start : stop - self.start]

@@ -25,6 +25,7 @@ _IRRELEVANT = {
     "id2label",
     "initializer_range",
     "label2id",
+    "layer_types",  # the layout has them
     "output_attentions",
     "output_hidden_states",
     "pad_token_id",
@@ -133,7 +134,7 @@ def _summary(value: object) -> str:
 
 def _hash_tensor(tensor: torch.Tensor) -> str:
     state = xxhash.xxh3_128(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-    for piece in tensor.detach().reshape(-1).split(_PIECE_BYTES // tensor.itemsize):
+    for piece in torch.split(tensor.detach().reshape(-1), _PIECE_BYTES // tensor.itemsize):
         state.update(raw(piece.cpu()))
     return state.hexdigest()
 

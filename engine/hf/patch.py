@@ -109,11 +109,13 @@ def _switch_attention(config: Any) -> Callable[[], None]:
 
 @functools.cache
 def _register(usual: str) -> str:
-    def attention(module: Any, *args: Any, **options: Any) -> Any:
+    def attention(
+        module: Any, query: Any, key: Any, value: Any, attention_mask: Any, *args: Any, **options: Any
+    ) -> Any:
         if attend := _attend.get():
-            return attend(module, *args, **options), None
+            return attend(module, query, key, value, attention_mask, *args, **options), None
         eager = getattr(sys.modules[inspect.unwrap(type(module).forward).__module__], "eager_attention_forward", None)
-        return ALL_ATTENTION_FUNCTIONS.get(usual, eager)(module, *args, **options)
+        return ALL_ATTENTION_FUNCTIONS.get(usual, eager)(module, query, key, value, attention_mask, *args, **options)
 
     def mask(**options: Any) -> Any:
         if _attend.get():

@@ -14,6 +14,9 @@ from .patch import CACHE_ARGUMENTS, PlainMask, attending
 
 # What a layer may tell its attention function, that ours either honours or has no use for.
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window", "dropout", "position_ids", "use_cache", "is_causal"}
+_KINDS = dict.fromkeys(("linear_attention", "conv", "hybrid", "hybrid_sliding"), " (recurrent state)") | {
+    "dummy": " (shared KV, or no attention)"
+}
 
 
 @dataclass(frozen=True)
@@ -32,36 +35,48 @@ class ModelFacts:
 
 def examine(wrapped: Any, block_tokens: int) -> ModelFacts:
     """Raises ``UnsupportedError``, naming the model and the reason, if the engine cannot hold its cache."""
-    modules = wrapped.modules() if isinstance(wrapped, torch.nn.Module) else ()
-    model: Any = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
-    if model is None:
-        raise UnsupportedError(f"{type(wrapped).__name__} is not supported: the engine needs a transformers model")
+    model = _unwrap(wrapped)
     try:
         return _examine(wrapped, model, block_tokens)
     except UnsupportedError as reason:
         raise UnsupportedError(f"{type(model).__name__} is not supported: {reason}") from None
 
 
+def cache_argument(wrapped: Any) -> str:
+    """The keyword under which a model takes its cache; empty if it takes none."""
+    arguments = inspect.signature(_unwrap(wrapped).forward).parameters
+    return next((name for name in CACHE_ARGUMENTS if name in arguments), "")
+
+
+def _unwrap(wrapped: Any) -> Any:
+    for module in wrapped.modules() if isinstance(wrapped, torch.nn.Module) else ():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise UnsupportedError(f"{type(wrapped).__name__} is not supported: the engine needs a transformers model")
+
+
 def _examine(wrapped: Any, model: Any, block_tokens: int) -> ModelFacts:
     config = model.config.get_text_config(decoder=True)
     arguments = frozenset(inspect.signature(model.forward).parameters)
-    cache_argument = next((name for name in CACHE_ARGUMENTS if name in arguments), "")
+    keyword = cache_argument(model)
     adapters = getattr(wrapped, "peft_config", {}).values()
     refusals = {
         "it is an encoder-decoder model": model.config.is_encoder_decoder or getattr(config, "add_cross_attention", 0),
         "it keeps recurrent state": getattr(model, "_is_stateful", False),
-        "it is not a causal language model with a KV cache": not (cache_argument and model.can_generate()),
-        "its attention is not causal": not getattr(config, "is_causal", True)
-        or not getattr(config, "is_decoder", True),
+        "it is not a causal language model with a KV cache": not (keyword and model.can_generate()),
+        "its attention is not causal": not getattr(config, "is_causal", True),
         "its adapter adds virtual tokens (prompt learning)": any(adapter.is_prompt_learning for adapter in adapters),
+        # RoBERTa and its kin: the same tokens get other KV from a plain call than from generate.
+        "it numbers positions from its padding id": any(
+            hasattr(module, "create_position_ids_from_input_ids") for module in model.modules()
+        ),
         "its weights are offloaded or sharded": any(p.is_meta or hasattr(p, "placements") for p in model.parameters()),
     }
     if reason := next((reason for reason, applies in refusals.items() if applies), None):
         raise UnsupportedError(reason)
     kinds, options = get_layer_types_and_kwargs(config)
     if other := sorted(set(kinds) - {"full_attention", "sliding_attention"}):
-        names = " and ".join("shared-KV or attention-free" if kind == "dummy" else kind for kind in other)
-        raise UnsupportedError(f"it has {names} layers")
+        raise UnsupportedError("it has " + " and ".join(f"{kind} layers{_KINDS.get(kind, '')}" for kind in other))
     if len(kinds) != config.num_hidden_layers:
         raise UnsupportedError("it has shared-KV layers")
     windows = tuple(layer.get("sliding_window") for layer in options)
@@ -69,7 +84,7 @@ def _examine(wrapped: Any, model: Any, block_tokens: int) -> ModelFacts:
     probe = _Probe(windows)
     try:
         with attending(config, probe.attend):
-            probe.run(model, cache_argument)
+            _forward(model, [1], probe)
         reason = probe.verdict()
     except UnsupportedError:
         raise
@@ -77,14 +92,31 @@ def _examine(wrapped: Any, model: Any, block_tokens: int) -> ModelFacts:
         reason = "it does not use transformers' attention interface in the usual way"
         probe = _Probe(windows)
         try:
-            probe.run(model, cache_argument)
+            _forward(model, [1], probe)
         except Exception as error:
             raise UnsupportedError(f"it fails on a plain KV cache ({type(error).__name__}: {error})") from None
 
     key, value = probe.shapes()
+    if reason and _looks_ahead(model):
+        raise UnsupportedError("its attention is not causal")
     latent = key.shape[1] == 1 and key.shape[-1] == getattr(config, "kv_lora_rank", None)
     layout = Layout(windows, key.shape[1], key.shape[-1], value.shape[-1], key.dtype, latent, block_tokens)
-    return ModelFacts(model, config, layout, key.device, cache_argument, arguments, reason, _rope_limit(config))
+    return ModelFacts(model, config, layout, key.device, keyword, arguments, reason, _rope_limit(config))
+
+
+@torch.no_grad()
+def _forward(model: Any, tokens: list[int], cache: DynamicCache) -> torch.Tensor:
+    ids = torch.tensor([tokens], device=model.get_input_embeddings().weight.device)
+    # Dropout in a model that is not in eval mode must not move the user's random numbers.
+    with torch.random.fork_rng([ids.device] if ids.is_cuda else []):
+        logits: torch.Tensor = model(input_ids=ids, use_cache=True, **{cache_argument(model): cache}).logits
+    return logits[0]
+
+
+def _looks_ahead(model: Any) -> bool:
+    """For a model whose masks we cannot read: whether the second token moves the first one's logits."""
+    one, other = (_forward(model, [1, second], DynamicCache())[0].nan_to_num(0, 0, 0) for second in (2, 3))
+    return bool((one - other).abs().max() > 8 * torch.finfo(model.dtype).eps * one.abs().max())
 
 
 def _rope_limit(config: Any) -> int | None:
@@ -109,13 +141,6 @@ class _Probe(DynamicCache):
         self._attended: list[int] = []
         self._objection: str | None = None
 
-    @torch.no_grad()
-    def run(self, model: Any, cache_argument: str) -> None:
-        ids = torch.ones(1, 1, dtype=torch.long, device=model.get_input_embeddings().weight.device)
-        # Dropout in a model that is not in eval mode must not move the user's random numbers.
-        with torch.random.fork_rng([ids.device] if ids.is_cuda else []):
-            model(input_ids=ids, use_cache=True, **{cache_argument: self})
-
     def update(self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         key, value = super().update(key_states, value_states, layer_idx)
         self._stored.append((layer_idx, key, value))
@@ -128,7 +153,8 @@ class _Probe(DynamicCache):
             same = all(map(torch.equal, module.expand_kv(*stored), (key, value)))
         else:
             same = key is stored[0] and value is stored[1]
-        unknown = [name for name, given in options.items() if name not in _UNDERSTOOD and given not in (None, False)]
+        given = [name for name, option in options.items() if option is not None and option is not False]
+        unknown = sorted(set(given) - _UNDERSTOOD)
         if not getattr(module, "is_causal", True) or options.get("is_causal") is False:
             raise UnsupportedError("its attention is not causal")
         if isinstance(mask, PlainMask) and mask.window != self._windows[layer]:

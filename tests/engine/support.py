@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 
+import tokenizers
 import torch
 import transformers
 
@@ -133,3 +134,13 @@ def config_for(model, device, host=0, disk=0, path=None, block=4, **options):
 
 def engine_for(model, *args, **options):
     return CacheEngine(model, config_for(model, *args, **options))
+
+
+def save_with_tokenizer(model, folder):
+    """A folder that the commands can load, with a token for each printable character."""
+    vocabulary = {"<pad>": 0, "<unk>": 1} | {chr(32 + n): 2 + n for n in range(VOCABULARY - 2)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="<unk>"))
+    backend.decoder = tokenizers.decoders.Fuse()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>").save_pretrained(folder)
+    model.save_pretrained(folder)
+    return str(folder)

@@ -50,6 +50,24 @@ def test_a_chat_of_two_turns_matches_the_stock_cache(family, budget, tmp_path):
         assert feed(engine, model, torch.cat([first, tokens(9, seed=1)], 1)) == 54 // block * block
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        *((name, {}) for name in ("gpt_neox", "olmo2", "phi", "phi3", "starcoder2", "diffllama", "falcon", "mpt")),
+        ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 32}),
+        ("mixtral", {"num_local_experts": 3}),
+        ("cohere2", {"sliding_window": 7, "num_hidden_layers": 4}),
+        ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 7}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_more_architectures(family, changes):
+    model = build(family, **changes)
+    with engine_for(model, 4, 20) as engine:
+        assert_same_generation(engine, model, tokens(30), max_new_tokens=4)
+        assert feed(engine, model, tokens(30)) == 28
+
+
 def test_blocks_in_all_three_tiers(tmp_path):
     model, ids = tiny(), tokens(60)
     with engine_for(model, 4, 3, 50, tmp_path) as engine, engine.cache_for(ids) as cache:

@@ -1,0 +1,224 @@
+"""The engine beside transformers' DynamicCache, taking turns in one run.
+
+python benchmarks/engine.py [decode] [prefill] [restart] [report] [memory] [--tokens 4096] [--repeats 3]
+"""
+
+import argparse
+import contextlib
+import inspect
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import msgspec
+import torch
+import transformers
+
+from kvgauge.engine import CacheConfig, CacheEngine
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BLOCK_TOKENS = 256
+NEW_TOKENS = 32
+MIB = 1 << 20
+
+
+class Bench:
+    def __init__(self, options):
+        self.options = options
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+        self.model.to("cuda" if torch.cuda.is_available() else "cpu")
+        config = self.model.config
+        self.block_bytes = BLOCK_TOKENS * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 8
+        self.blocks = options.tokens // BLOCK_TOKENS
+        self.argument = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
+
+    def ids(self, count):
+        ids = torch.randint(1000, (1, 8 * self.options.tokens), generator=torch.Generator().manual_seed(0))
+        return ids[:, :count].to(self.model.device)
+
+    def engine(self, device, host=0, disk=0, path=None):
+        """Budgets in blocks a layer."""
+        sizes = {"device_budget": device, "host_budget": host, "disk_budget": disk}
+        sizes = {name: blocks * self.block_bytes for name, blocks in sizes.items() if blocks}
+        return CacheEngine(self.model, CacheConfig(**sizes, disk_path=path, block_tokens=BLOCK_TOKENS))
+
+    def stock(self):
+        return transformers.DynamicCache(config=self.model.config)
+
+    @torch.no_grad()
+    def timed(self, ids, cache):
+        began = time.perf_counter()
+        self.model(ids, logits_to_keep=1, **{self.argument: cache}).logits.argmax().item()
+        return time.perf_counter() - began
+
+    def child(self, *arguments):
+        command = [sys.executable, __file__, "--model", self.options.model, "--tokens", str(self.options.tokens)]
+        return json.loads(subprocess.run([*command, "--child", *arguments], check=True, stdout=subprocess.PIPE).stdout)
+
+
+def show(case, figure, detail):
+    print(f"{case:<44} {figure:>8}   {detail}", flush=True)
+
+
+def decode(bench):
+    ids, quarter = bench.ids(bench.options.tokens), bench.blocks // 4 + 1  # and one block for the tail
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        engines = {
+            "everything fits": bench.engine(2 * bench.blocks),
+            "three quarters on the host": bench.engine(quarter, host=bench.blocks),
+            "three quarters on disk": bench.engine(quarter, disk=2 * bench.blocks, path=folder),
+        }
+        caches = {"stock": bench.stock()}
+        for name, engine in engines.items():
+            caches[name] = stack.enter_context(stack.enter_context(engine).cache_for(ids))
+        for cache in caches.values():
+            bench.timed(ids, cache)
+        seconds = {name: [] for name in caches}
+        for step in range(20 * bench.options.repeats):
+            for name, cache in caches.items():
+                seconds[name].append(bench.timed(ids[:, step : step + 1], cache))
+    stock = statistics.median(seconds.pop("stock"))
+    for name, steps in seconds.items():
+        ours = statistics.median(steps)
+        show(f"Decode, {name}", f"{stock / ours:.2f}x", f"{ours * 1e3:.1f} ms a token; stock {stock * 1e3:.1f} ms")
+
+    short = bench.ids(64)
+    with bench.engine(4) as engine, engine.cache_for(short) as cache:
+        caches = (bench.stock(), cache)
+        steps = [[bench.timed(part, each) for each in caches] for part in [short, *short.split(1, 1)]]
+    stock, ours = map(statistics.median, zip(*steps, strict=True))
+    show(
+        "Decode, 64 tokens of context",
+        f"{stock / ours:.2f}x",
+        f"{ours * 1e3:.1f} ms a token; stock {stock * 1e3:.1f} ms",
+    )
+
+
+def prefill(bench):
+    ids, quarter, pairs = bench.ids(bench.options.tokens), bench.blocks // 4, []
+    for _ in range(bench.options.repeats):
+        stock = bench.timed(ids, bench.stock())
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            bench.engine(quarter, quarter, 2 * bench.blocks, folder) as engine,
+        ):
+            began = time.perf_counter()
+            engine.generate(ids, max_new_tokens=1, do_sample=False)
+            pairs.append((stock, time.perf_counter() - began))
+    stock, ours = map(statistics.median, zip(*pairs, strict=True))
+    show("Cold prefill, all tiers on (time)", f"{ours / stock:.2f}x", f"{ours:.2f} s; stock {stock:.2f} s")
+
+
+def restart(bench):
+    with tempfile.TemporaryDirectory() as folder:
+        with bench.engine(2 * bench.blocks, disk=2 * bench.blocks, path=folder) as engine:
+            engine.generate(bench.ids(bench.options.tokens), max_new_tokens=1, do_sample=False)
+        runs = []
+        for _ in range(bench.options.repeats):
+            stock, warm = bench.child("first_token"), bench.child("first_token", folder)
+            _drop_from_page_cache(folder)
+            runs.append((stock, warm, bench.child("first_token", folder)))
+    stock, warm, cold = map(statistics.median, zip(*runs, strict=True))
+    for case, ours in (("files in the page cache", warm), ("cold disk", cold)):
+        show(f"First token, {case}", f"{stock / ours:.1f}x", f"{ours:.3f} s; recomputing {stock:.2f} s")
+
+
+def _drop_from_page_cache(folder):
+    for path in Path(folder).rglob("*.kv"):
+        with path.open() as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def first_token(bench, folder=None):
+    """In a new process: seconds from the loaded model to the first token, engine start-up included."""
+    ids = bench.ids(bench.options.tokens + NEW_TOKENS)
+    began = time.perf_counter()
+    if folder is None:
+        bench.model.generate(ids, max_new_tokens=1, do_sample=False)
+        return time.perf_counter() - began
+    with bench.engine(2 * bench.blocks, disk=2 * bench.blocks, path=folder) as engine:
+        engine.generate(ids, max_new_tokens=1, do_sample=False)
+        seconds = time.perf_counter() - began
+        assert engine.report().prefix_cache.hit_tokens["disk"] == bench.options.tokens
+        return seconds
+
+
+def report(bench):
+    """The reporting thread's own CPU time bounds what it can take from decoding, which is too little to time."""
+    ids, costs, stop = bench.ids(bench.options.tokens), [], threading.Event()
+
+    def keep_reporting():
+        while not stop.wait(1):
+            began = time.thread_time()
+            msgspec.msgpack.encode(engine.report())
+            costs.append(time.thread_time() - began)
+
+    with bench.engine(2 * bench.blocks) as engine, engine.cache_for(ids) as cache:
+        bench.timed(ids, cache)
+        reporter = threading.Thread(target=keep_reporting)
+        reporter.start()
+        while len(costs) < 2 * bench.options.repeats:
+            bench.timed(ids[:, :1], cache)
+        stop.set()
+        reporter.join()
+    cost = statistics.median(costs)
+    show("Reporting once a second", f"{cost:.2%}", f"{cost * 1e3:.2f} ms to make and encode a report")
+
+
+def memory(bench):
+    for tokens, grown in bench.child("growth"):
+        kv = tokens * bench.block_bytes / BLOCK_TOKENS
+        detail = f"KV {kv / MIB:.0f} MiB; memory budgets {3 * bench.block_bytes / MIB:.0f} MiB"
+        show(f"Peak memory over the model, {tokens} tokens", f"{grown / MIB:.0f} MiB", detail)
+
+
+def growth(bench):
+    """In a new process: the rise in peak resident memory as one context grows to ten times the memory budgets."""
+    ids, rises = bench.ids(2 * bench.options.tokens), []
+    bench.timed(ids[:, :1], bench.stock())
+    with tempfile.TemporaryDirectory() as folder, bench.engine(2, 1, 4 * bench.blocks, folder) as engine:
+        with engine.cache_for(ids) as cache:
+            before = engine.report().residency.process_rss_bytes
+            for part in ids.chunk(4, 1):
+                bench.timed(part, cache)
+                rises.append((cache.get_seq_length(), engine.report().residency.process_rss_bytes - before))
+        return rises
+
+
+def main():
+    cases = {case.__name__: case for case in (decode, prefill, restart, report, memory)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(cases)}; all if none is given")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := set(options.cases) - set(cases):
+        parser.error(f"no such case: {', '.join(unknown)}")
+    transformers.utils.logging.disable_progress_bar()
+    transformers.utils.logging.set_verbosity_error()
+    bench = Bench(options)
+    if options.child:
+        name, *arguments = options.child
+        print(json.dumps({"first_token": first_token, "growth": growth}[name](bench, *arguments)))
+        return
+    print(
+        f"{options.model}, float32, {options.tokens} tokens, on {bench.model.device} ({platform.machine()}, "
+        f"{torch.get_num_threads()} threads), torch {torch.__version__}, transformers {transformers.__version__}"
+    )
+    for name in options.cases or cases:
+        cases[name](bench)
+
+
+if __name__ == "__main__":
+    main()

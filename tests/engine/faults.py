@@ -1,0 +1,91 @@
+"""Slow copies and bad disks."""
+
+import errno
+import random
+import threading
+from pathlib import Path
+
+import torch
+
+from kvgauge.engine import disk, store, transfers
+from kvgauge.engine.link import Link
+
+
+class _LateCopy:
+    """Fills its targets with NaN at once, and reads its sources only when it ends."""
+
+    def __init__(self, link, pairs):
+        self._link, self._pairs = link, list(pairs)
+        for target, _ in self._pairs:
+            target.fill_(torch.nan)
+
+    def query(self):
+        if self._link.random.random() < self._link.chance:
+            self.synchronize()
+        return not self._pairs
+
+    def synchronize(self):
+        with self._link.lock:
+            for target, source in self._pairs:
+                target.copy_(source)
+            self._pairs = []
+
+
+class SlowLink(Link):
+    """As on CUDA, but a copy ends only when waited for, or by ``chance`` when asked about: so in any order."""
+
+    asynchronous = True
+
+    def __init__(self, chance):
+        self.chance, self.random, self.lock = chance, random.Random(0), threading.Lock()
+        self.pinned = 0
+
+    def pin(self, slab):
+        self.pinned = slab.nbytes
+        return lambda: setattr(self, "pinned", 0)
+
+    def copy(self, pairs):
+        return _LateCopy(self, pairs)
+
+
+def slow_link(monkeypatch, chance=0.0):
+    link = SlowLink(chance)
+    monkeypatch.setattr(store, "link_to", lambda device: link)
+    return link
+
+
+class FaultyDisk:
+    """While ``gate`` is clear, writes hang. While ``full``, they fail once their bytes are in the file."""
+
+    def __init__(self, monkeypatch):
+        self.gate, self.begun, self.full = threading.Event(), threading.Event(), False
+        self.gate.set()
+        write, replace = disk.Disk.write, Path.replace
+
+        def gated(*arguments):
+            self.begun.set()
+            assert self.gate.wait(60)
+            write(*arguments)
+
+        def failing(path, target):
+            if self.full:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return replace(path, target)
+
+        monkeypatch.setattr(disk.Disk, "write", gated)
+        monkeypatch.setattr(Path, "replace", failing)
+
+    def open_when_awaited(self, monkeypatch):
+        """Let writes go on as soon as the engine waits for one."""
+        wait = transfers.wait
+        monkeypatch.setattr(transfers, "wait", lambda futures: (self.gate.set(), wait(futures)))
+
+
+def block_files(folder):
+    return sorted(path for path in Path(folder).glob("blocks-v1-*/*") if path.name != "lock")
+
+
+def flip(path, offset):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 1
+    path.write_bytes(data)

@@ -1,0 +1,162 @@
+"""The disk tier: restarts, damage, full disks, neighbours and kill -9."""
+
+import errno
+import os
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kvgauge.engine import CacheEngine, StorageError
+from tests.engine.faults import FaultyDisk, block_files, flip
+from tests.engine.support import build, config_for, engine_for, feed, tiny, tokens, with_cache
+from tests.support.tools import ROOT
+
+DAMAGE = {
+    "missing": lambda path, other: path.unlink(),
+    "cut short": lambda path, other: os.truncate(path, path.stat().st_size - 1),
+    "changed": lambda path, other: flip(path, 700),
+    "another version": lambda path, other: flip(path, 8),
+    "another block's": lambda path, other: path.write_bytes(other.read_bytes()),
+    "a pipe": lambda path, other: (path.unlink(), os.mkfifo(path)),
+}
+
+
+def folder_bytes(folder):
+    return sum(path.stat().st_size for path in block_files(folder))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "mistral", "deepseek_v3"])
+def test_a_clean_close_persists_what_is_in_memory(family, tmp_path):
+    model = tiny(family)
+    with engine_for(model, 4, 4, 40, tmp_path) as engine:
+        feed(engine, model, tokens(50))
+    with engine_for(model, 4, 4, 40, tmp_path) as engine:
+        assert feed(engine, model, tokens(50)) == 48
+        assert engine.report().prefix_cache.hit_tokens == {"device": 0, "host": 0, "disk": 48}
+
+
+def test_files_are_private_and_versioned(tmp_path):
+    with engine_for(tiny(), 4, 0, 10, tmp_path / "kv") as engine:
+        feed(engine, tiny(), tokens(9))
+    assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")} == {0o600, 0o700}
+    assert [path.read_bytes()[:12] for path in block_files(tmp_path / "kv")] == [b"KVGAUGE\0\1\0\0\0"] * 2
+
+
+def test_the_budget_holds_across_restarts_and_other_files_stay(tmp_path):
+    model, config = tiny(), config_for(tiny(), 4, 0, 6, tmp_path)
+    (tmp_path / "blocks-v1-0").mkdir()
+    others = [tmp_path / "notes.kv", tmp_path / "blocks-v1-0" / "notes.kv.part"]
+    for path in others:
+        path.touch()
+    for seed in range(3):
+        with CacheEngine(model, config) as engine:
+            assert engine.report().residency.disk_blocks == (12 if seed else 0)
+            feed(engine, model, tokens(33, seed))
+            engine.flush()
+            assert folder_bytes(tmp_path) <= config.disk_budget
+        assert folder_bytes(tmp_path) == 6 * 1080
+    with engine_for(model, 4, 0, 2, tmp_path) as engine:
+        assert folder_bytes(tmp_path) == 2 * 1080
+        assert feed(engine, model, tokens(33, seed=2)[:, :20]) == 8  # the chain kept its beginning
+    assert all(path.exists() for path in others)
+
+
+def test_another_models_files_count_and_go_first(tmp_path):
+    other, config = build(num_hidden_layers=1), config_for(tiny(), 4, 0, 4, tmp_path)
+    with CacheEngine(other, config) as engine:
+        feed(engine, other, tokens(25))
+    with CacheEngine(tiny(), config) as engine:
+        assert engine.report().residency.per_layer_overflow.current_disk_bytes == folder_bytes(tmp_path) == 6 * 552
+        feed(engine, tiny(), tokens(9))
+    assert folder_bytes(tmp_path) == 2 * 1080 + 4 * 552 <= config.disk_budget
+    with CacheEngine(other, config) as engine:
+        assert feed(engine, other, tokens(25)) == 16
+
+
+@pytest.mark.parametrize("device", [2, 10], ids=["streamed", "promoted"])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_prefix_is_recomputed(damage, device, tmp_path):
+    model = tiny()
+    with engine_for(model, 10, 0, 20, tmp_path) as engine:
+        feed(engine, model, tokens(21))
+    chain = sorted(block_files(tmp_path), key=lambda path: -path.stat().st_mtime_ns)
+    with engine_for(model, device, 0, 20, tmp_path) as engine:
+        DAMAGE[damage](chain[3], chain[1])
+        assert [feed(engine, model, tokens(21)) for _ in range(2)] == [12, 20]
+        assert (engine.report().residency.failures, sum(engine.report().prefix_cache.hit_tokens.values())) == (2, 32)
+    with engine_for(model, device, 0, 20, tmp_path) as engine:
+        assert feed(engine, model, tokens(21)) == 20
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_losing_the_only_copy_of_live_kv_is_a_clear_error(damage, tmp_path):
+    model = tiny()
+    with engine_for(model, 4, 0, 20, tmp_path) as engine:
+        with engine.cache_for(tokens(30)) as cache:
+            model(tokens(30), **with_cache(model, cache))
+            DAMAGE[damage](*(files := block_files(tmp_path))[:2])
+            with pytest.raises(StorageError, match=f"{files[0]}.*only copy"):
+                model(tokens(1), **with_cache(model, cache))
+        assert feed(engine, model, tokens(30)) < 28
+
+
+def test_storing_and_dropping_1000_times_leaves_nothing(tmp_path):
+    model = tiny()
+    with engine_for(model, 4, 0, 50, tmp_path, block=1, disable_radix_cache=True) as engine:
+        for seed in range(20):
+            engine.generate(tokens(54, seed), max_new_tokens=1)
+        residency = engine.report().residency
+        assert (residency.disk_demotions, residency.current_disk_bytes, residency.device_blocks) == (2000, 0, 0)
+        assert block_files(tmp_path) == []
+
+
+def test_a_full_disk(monkeypatch, tmp_path, caplog):
+    model, disk = tiny(), FaultyDisk(monkeypatch)
+    disk.full = True
+    with engine_for(model, 4, 0, 6, tmp_path) as engine:
+        for seed in range(10):
+            assert feed(engine, model, tokens(13, seed)) == 0  # idle blocks are dropped instead
+        assert engine.report().residency.failures == 9 * 2
+        with pytest.raises(StorageError, match=f"cannot write to {tmp_path}.*No space left on device"):
+            engine.generate(tokens(30), max_new_tokens=1)
+        assert (block_files(tmp_path), engine.report().residency.peak_disk_bytes) == ([], 0)
+        assert caplog.text.count("No space left") == 1
+        disk.full = False
+        feed(engine, model, tokens(40))  # takes the whole budget, so every failed write was refunded
+
+
+def test_a_folder_that_cannot_be_used(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(StorageError, match=f"disk_path {tmp_path}/file/kv: Not a directory"):
+        engine_for(tiny(), 4, 0, 4, tmp_path / "file" / "kv")
+
+    def read_only(*_, **__):  # permissions would not stop root
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr(Path, "mkdir", read_only)
+    with pytest.raises(StorageError, match=f"disk_path {tmp_path}: Read-only file system"):
+        engine_for(tiny(), 4, 0, 4, tmp_path)
+
+
+def test_eight_engines_on_one_path_each_get_a_folder(tmp_path):
+    model = tiny()
+    for reused in (0, 28):
+        engines = [engine_for(model, 4, 0, 10, tmp_path) for _ in range(8)]
+        assert [feed(engine, model, tokens(30, rank)) for rank, engine in enumerate(engines)] == [reused] * 8
+        for engine in engines:
+            engine.close()
+    assert len(list(tmp_path.iterdir())) == 8
+
+
+def test_kill_9_in_the_middle_of_writes(tmp_path):
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.engine.crashes", tmp_path], cwd=ROOT, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    kills, torn, reused = map(int, result.stdout.split())
+    assert kills == 50
+    assert torn >= 25
+    assert reused > 0

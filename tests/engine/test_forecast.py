@@ -1,0 +1,61 @@
+"""The forecast against the engine really run at other sizes."""
+
+import random
+
+import pytest
+import torch
+
+from tests.engine.support import engine_for, feed, tiny, tokens
+
+
+def chats(requests=300):
+    """Prompts of chats that share three system prompts, with recent chats the likeliest to go on."""
+    choose, histories = random.Random(0), []
+    for number in range(requests):
+        back = int(choose.expovariate(1 / 10))
+        goes_on = back < len(histories) and choose.random() < 0.8 and histories[-1 - back].shape[1] < 100
+        history = histories.pop(-1 - back) if goes_on else tokens(16, seed=choose.randrange(3))
+        histories.append(torch.cat([history, tokens(choose.randint(5, 20), seed=100 + number)], 1))
+        yield histories[-1]
+
+
+def run(scale, shape, folder):
+    with engine_for(tiny(num_hidden_layers=1), *(int(blocks * scale) for blocks in shape), path=folder) as engine:
+        for ids in chats():
+            engine.generate(ids, max_new_tokens=2)
+        return engine.report()
+
+
+@pytest.mark.parametrize("shape", [(80,), (16, 24, 40)], ids=["device", "three tiers"])
+def test_half_and_twice_the_size_are_forecast_within_two_points(shape, tmp_path):
+    reports = {scale: run(float(scale), shape, tmp_path / scale) for scale in ("0.5", "1", "2")}
+    forecast = reports["1"].forecast
+    assert list(forecast.hit_tokens) == ["0.25", "0.5", "1", "2", "4", "8"]
+    assert forecast.query_tokens == sum(ids.shape[1] for ids in chats())
+    real = {
+        scale: sum(r.prefix_cache.hit_tokens.values()) / r.prefix_cache.query_tokens for scale, r in reports.items()
+    }
+    predicted = {scale: forecast.hit_tokens[scale] / forecast.query_tokens for scale in real}
+    print(f"real {real}, forecast {predicted}")
+    assert real["0.5"] + 0.05 < real["1"] < real["2"] - 0.05  # or any forecast would do
+    assert predicted == pytest.approx(real, abs=0.02)
+
+
+def test_adopted_blocks_are_in_the_forecast(tmp_path):
+    for reused in (0, 20):
+        with engine_for(tiny(), 4, 0, 8, tmp_path) as engine:
+            feed(engine, tiny(), tokens(21))
+            hits = engine.report().forecast.hit_tokens
+        assert (hits["0.25"], hits["1"]) == (min(reused, 8), reused)
+
+
+def test_memory_is_bounded_by_the_largest_scale():
+    with engine_for(tiny(), 4) as engine:
+        for seed in range(20):
+            feed(engine, tiny(), tokens(13, seed))
+        assert len(engine._shared.prefixes.forecast._stack) == 8 * 4 - 1
+
+
+def test_a_sliding_window_has_no_forecast():
+    with engine_for(tiny("mistral"), 8) as engine:
+        assert (engine.report().forecast, engine.report().absent) == (None, {"forecast": "unsupported"})

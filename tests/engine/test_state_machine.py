@@ -1,0 +1,207 @@
+"""Random histories: no budget is exceeded, the accounts match a recount, logits stay right, and nothing leaks."""
+
+import shutil
+import tempfile
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from kvgauge.engine import BudgetError, CacheEngine, StorageError, UnsupportedError
+from tests.engine.faults import FaultyDisk, block_files, flip, slow_link
+from tests.engine.support import assert_same, config_for, stock_logits, tiny, tokens, with_cache
+
+PICK = st.integers(0, 1000)
+STORIES = [torch.cat([tokens(8), tokens(200, seed)], 1) for seed in (1, 2, 3)]
+has_requests = precondition(lambda self: self.requests)
+
+
+@dataclass
+class Request:
+    stack: ExitStack
+    cache: object
+    ids: torch.Tensor  # what the cache should hold
+
+
+class EngineMachine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.patch, self.folder = pytest.MonkeyPatch(), Path(tempfile.mkdtemp())
+        self.disk = FaultyDisk(self.patch)
+        self.engine, self.requests, self.saved, self.faulted = None, [], [], False
+
+    @initialize(
+        family=st.sampled_from(["llama", "gemma3", "mistral"]),
+        device=st.sampled_from([4, 2, 9]),
+        host=st.sampled_from([3, 0, 9]),
+        disk=st.sampled_from([30, 4, 0]),
+        slow=st.booleans(),
+        reuse=st.sampled_from([True, True, True, False]),
+    )
+    def start(self, family, device, host, disk, slow, reuse):
+        if slow:
+            slow_link(self.patch, chance=0.3)
+        self.model, self.reuse = tiny(family), reuse
+        options = {"disk_queue_capacity": 1, "disable_radix_cache": not reuse}
+        self.config = config_for(self.model, device, host, disk, self.folder, **options)
+        self.engine, self.counters = CacheEngine(self.model, self.config), {}
+
+    def attempt(self, action):
+        """Running out of room is allowed, and so is a storage error once a fault has been injected."""
+        try:
+            return action()
+        except BudgetError:
+            return None
+        except StorageError:
+            assert self.faulted
+            return None
+
+    @precondition(lambda self: len(self.requests) < 2)
+    @rule(story=st.sampled_from(STORIES), length=st.sampled_from([21, 32, 9, 1]))
+    def open_and_prefill(self, story, length):
+        stack = ExitStack()
+        cache = self.attempt(lambda: stack.enter_context(self.engine.cache_for(story[:, :length])))
+        if cache is not None:
+            self.requests.append(request := Request(stack, cache, story[:, : cache.get_seq_length()]))
+            self.extend(request, story[:, cache.get_seq_length() : length])
+
+    @has_requests
+    @rule(pick=PICK, count=st.sampled_from([1, 3, 11]), story=st.integers(0, 2))
+    def append(self, pick, count, story):
+        request = self.requests[pick % len(self.requests)]
+        rows, length = request.ids.shape
+        self.extend(request, torch.cat([STORIES[(story + row) % 3][:, length : length + count] for row in range(rows)]))
+
+    def extend(self, request, new):
+        output = self.attempt(lambda: self.model(new, **with_cache(self.model, request.cache)))
+        ids = torch.cat([request.ids, new], 1)
+        if output is not None:
+            assert request.cache.get_seq_length() == ids.shape[1]
+            assert_same(output.logits, stock_logits(self.model, ids)[:, -new.shape[1] :])
+        request.ids = ids[:, : request.cache.get_seq_length()]
+
+    @has_requests
+    @rule(pick=PICK, count=st.sampled_from([1, 2, 7, 100]))
+    def crop(self, pick, count):
+        request = self.requests[pick % len(self.requests)]
+        try:
+            request.cache.crop(-count)
+            request.ids = request.ids[:, :-count]
+        except UnsupportedError:
+            assert any(request.cache.is_sliding)
+        assert request.cache.get_seq_length() == request.ids.shape[1]
+
+    @has_requests
+    @rule(pick=PICK, order=st.lists(PICK, min_size=1, max_size=3))
+    def reorder(self, pick, order):
+        request = self.requests[pick % len(self.requests)]
+        rows = torch.tensor(order) % len(request.ids)
+        request.cache.reorder_cache(rows)
+        request.ids = request.ids[rows]
+
+    @has_requests
+    @rule(pick=PICK)
+    def reset(self, pick):
+        request = self.requests[pick % len(self.requests)]
+        request.cache.reset()
+        request.ids = request.ids[:, :0]
+
+    @has_requests
+    @rule(pick=PICK)
+    def close(self, pick):
+        self.requests.pop(pick % len(self.requests)).stack.close()
+
+    @precondition(lambda self: self.reuse)
+    @rule(story=st.sampled_from(STORIES))
+    def save(self, story):
+        path = self.folder / f"prompt-{len(self.saved)}"
+        if self.attempt(lambda: self.engine.save_prompt_cache(path, story[:, :18])):
+            self.saved.append(path)
+        assert sorted(self.folder.glob("*prompt-*")) == sorted(self.saved)
+
+    @precondition(lambda self: self.saved)
+    @rule(pick=PICK)
+    def load(self, pick):
+        assert self.engine.load_prompt_cache(self.saved[pick % len(self.saved)]).shape == (1, 16)
+
+    @rule(full=st.booleans())
+    def fill_or_free_the_disk(self, full):
+        self.disk.full, self.faulted = full, self.faulted or full
+
+    @rule(pick=PICK)
+    def damage_a_file(self, pick):
+        self.engine.flush()
+        if files := block_files(self.folder) + sorted(self.folder.glob("prompt-*/shard-*")):
+            flip(files[pick % len(files)], -20)
+            self.faulted = True
+
+    @rule()
+    def restart(self):
+        self.stop()
+        self.engine, self.counters = CacheEngine(self.model, self.config), {}
+
+    @invariant()
+    def the_accounts_match_a_recount(self):
+        store = self.engine._store
+        layout = store.layout
+        with store.turn():  # so that no finished write is applied halfway through
+            pages, report = store.catalog.pages, self.engine.report()
+            residency, recount = report.residency, Counter()
+            for page in pages:
+                size = page.tokens * layout.token_bytes
+                for tier, place in (("device", page.device), ("host", page.host), ("disk", page.file)):
+                    recount[f"{tier}_blocks"] += place is not None
+                recount["current_device_bytes"] += size * (page.device is not None)
+                recount["current_disk_bytes"] += size * (page.file is not None)
+                recount["mutable_tail_bytes"] += size * (not page.sealed)
+                recount["key_value_blocks"] += page.sealed and not page.dropped
+                recount["in_flight_write_blocks"] += page.moving_to == "disk"
+                recount["in_flight_host_demotion_blocks"] += page.moving_to == "host"
+                assert page.in_memory or page.file
+            assert all(getattr(residency, name) == count * layout.depth for name, count in recount.items())
+
+            users = Counter(page for r in self.requests for row in r.cache.batch.rows for page in row.held())
+            assert users == {page: page.users for page in pages if page.users}
+            assert all(page.users or page.key or page.moving_to for page in pages)
+            for tier, slab in (("device", store.tiers.device), ("host", store.tiers.host)):
+                slots = [getattr(page, tier) for page in pages if getattr(page, tier) is not None]
+                assert len(slots) == len(set(slots)) == slab.slots - slab.free
+            if disk := store.tiers.disk:
+                charged = recount["disk_blocks"] + recount["in_flight_write_blocks"]
+                assert 0 <= disk.free_bytes == self.config.disk_budget - charged * disk.file_bytes
+                if not recount["in_flight_write_blocks"]:
+                    assert {path.name for path in block_files(self.folder)} <= {page.file for page in pages}
+        for tier in ("device", "host", "disk"):
+            assert getattr(residency, f"peak_{tier}_bytes") <= (getattr(self.config, f"{tier}_budget") or 0)
+        assert residency.demand_misses == residency.host_promotions + residency.disk_promotions
+        assert report.schedule.active_seqs == sum(len(request.ids) for request in self.requests)
+        for name in ("evictions", "failures", "transfer_bytes", "transfer_wait", "cancellations", "block_seals"):
+            assert getattr(residency, name) >= self.counters.get(name, 0)
+            self.counters[name] = getattr(residency, name)
+
+    def stop(self):
+        while self.requests:
+            self.requests.pop().stack.close()
+        self.engine.flush()
+        self.the_accounts_match_a_recount()
+        report = self.engine.report()
+        assert (report.schedule.cache_usage, report.residency.protected_recent_blocks) == (0, 0)
+        self.engine.close()
+
+    def teardown(self):
+        try:
+            if self.engine:
+                self.stop()
+        finally:
+            self.patch.undo()
+            shutil.rmtree(self.folder)
+
+
+TestEngineMachine = EngineMachine.TestCase
+TestEngineMachine.settings = settings(max_examples=150, stateful_step_count=40)

@@ -1,0 +1,137 @@
+"""What users have stored: the samples of each format still open, and no damage to them gives a wrong answer.
+
+The samples were written by kvgauge 0.1.0. Never regenerate them: add new ones for a new format.
+"""
+
+import json
+import shutil
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvgauge.engine import CacheError
+from kvgauge.engine.keys import chain, root_key
+from tests.engine.faults import block_files
+from tests.engine.support import engine_for, feed
+
+SAMPLES = Path(__file__).with_name("samples")
+PROMPT = torch.tensor([[3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8, 9, 7]])
+MODELS = {
+    name: transformers.AutoModelForCausalLM.from_pretrained(SAMPLES / name / "model") for name in ("full", "mixed")
+}
+
+EDITS = st.lists(
+    st.tuples(st.integers(0, 10**4), st.sampled_from([1, 1, 0, 8, 10**4]), st.binary(max_size=8)),
+    min_size=1,
+    max_size=3,
+)
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(max_size=8), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@contextmanager
+def copy_of(sample):
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(shutil.copytree(SAMPLES / sample, Path(folder) / "copy"))
+
+
+def edit(path, edits):
+    data = bytearray(path.read_bytes())
+    for at, length, replacement in edits:
+        at %= len(data) + 1
+        data[at : at + length] = replacement[:length] if length == 1 else replacement
+    path.write_bytes(data)
+
+
+def replace_somewhere(value, steps, replacement):
+    if not (steps and isinstance(value, dict | list) and value):
+        return replacement
+    key = list(value)[steps[0] % len(value)] if isinstance(value, dict) else steps[0] % len(value)
+    value[key] = replace_somewhere(value[key], steps[1:], replacement)
+    return value
+
+
+def test_keys_never_change():
+    keys = chain(root_key({"weights": "0"}, "salt"), [1, 2, 3, 4, 5], 2)
+    assert [key.hex() for key in keys] == [
+        "00534234f07a69fbd4fa3aed090d8309599d6129",
+        "a622969794180207c815f3294337a8e06d49c8c7",
+    ]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_disk_sample_opens(name):
+    with copy_of(f"{name}/disk-v1") as folder, engine_for(MODELS[name], 8, 0, 20, folder) as engine:
+        assert feed(engine, MODELS[name], PROMPT) == engine.report().prefix_cache.hit_tokens["disk"] == 12
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_prompt_cache_sample_opens(name):
+    with engine_for(MODELS[name], 8) as engine:
+        assert engine.load_prompt_cache(SAMPLES / name / "prompt-cache-v1").tolist() == PROMPT[:, :12].tolist()
+        assert feed(engine, MODELS[name], PROMPT) == 12
+
+
+@settings(max_examples=150)
+@given(name=st.sampled_from(list(MODELS)), pick=st.integers(0, 99), edits=EDITS, device=st.sampled_from([2, 8]))
+def test_fuzzed_block_files(name, pick, edits, device):
+    with copy_of(f"{name}/disk-v1") as folder:
+        files = block_files(folder)
+        path = files[pick % len(files)]
+        before = path.read_bytes()
+        with engine_for(MODELS[name], device, 0, 20, folder) as engine:
+            edit(path, edits)  # after start-up, which would weed out a file of the wrong size unread
+            intact = path.read_bytes().startswith(before)
+            reused = feed(engine, MODELS[name], PROMPT)
+            # A sliding layer's oldest block is not needed, so its loss goes unnoticed.
+            assert reused == 12 if intact else reused < 12 or name == "mixed"
+
+
+@settings(max_examples=60)
+@given(pick=st.integers(0, 99), at=st.integers(0, 70), text=st.text("0123456789abcdef-.kv", max_size=3))
+def test_fuzzed_block_file_names(pick, at, text):
+    with copy_of("full/disk-v1") as folder:
+        files = block_files(folder)
+        path = files[pick % len(files)]
+        path.replace(path.with_name(path.name[:at] + text + path.name[at + 1 :]))
+        with engine_for(MODELS["full"], 8, 0, 20, folder) as engine:
+            assert (feed(engine, MODELS["full"], PROMPT) == 12) == path.exists()
+
+
+def load_and_check(folder):
+    """Refused with our own error, or else every logit is right."""
+    with engine_for(MODELS["full"], 8) as engine:
+        try:
+            engine.load_prompt_cache(folder)
+        except CacheError as error:
+            assert str(folder) in str(error)
+        assert feed(engine, MODELS["full"], PROMPT) in (0, 4, 8, 12)
+
+
+@settings(max_examples=150)
+@given(file=st.sampled_from(["manifest.json", "shard-00000.safetensors"]), edits=EDITS)
+def test_fuzzed_prompt_cache_bytes(file, edits):
+    with copy_of("full/prompt-cache-v1") as folder:
+        edit(folder / file, edits)
+        load_and_check(folder)
+
+
+@settings(max_examples=150)
+@given(in_shard=st.booleans(), steps=st.lists(st.integers(0, 20), max_size=4), value=JSON)
+def test_fuzzed_prompt_cache_structure(in_shard, steps, value):
+    with copy_of("full/prompt-cache-v1") as folder:
+        path = folder / ("shard-00000.safetensors" if in_shard else "manifest.json")
+        data = path.read_bytes()
+        end = 8 + int.from_bytes(data[:8], "little") if in_shard else len(data)
+        text = json.dumps(replace_somewhere(json.loads(data[8 * in_shard : end]), steps, value)).encode()
+        path.write_bytes(len(text).to_bytes(8, "little") * in_shard + text + data[end:])
+        load_and_check(folder)
