@@ -5,7 +5,7 @@ import importlib
 import click
 
 # Each command is the function of its name in the module of its name, imported only when it is asked for.
-COMMANDS = ("serve", "demo", "generate", "verify")
+COMMANDS = ("serve", "doctor", "size", "demo", "generate", "verify")
 
 
 class _Commands(click.Group):

@@ -3,6 +3,7 @@
 import importlib.util
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -48,6 +49,8 @@ def source_name(text: str) -> str:
     return text
 
 
+# Whoever reads the file says what is wrong with it.
+FILE = click.Path(path_type=Path, readable=False)
 SOURCE_NAME = parsed("name", source_name)
 SIZE = parsed("size", parse_size)
 DURATION = parsed("duration", parse_duration)

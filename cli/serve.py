@@ -1,13 +1,39 @@
 """``kvgauge serve``."""
 
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from .options import DURATION, POSITIVE_DURATION, SIZE, SOURCE_NAME, flag
+from .options import DURATION, FILE, POSITIVE_DURATION, SIZE, SOURCE_NAME, flag, parsed, source_name
 
-_FILE = click.Path(path_type=Path, readable=False)
+
+def _named(kind: str, parse: Callable[[str], object]) -> click.ParamType[Any]:
+    def parse_pair(text: str) -> tuple[str, object]:
+        name, equals, value = text.partition("=")
+        if not equals or not value or "://" in name:
+            raise ValueError(f"write it as NAME={kind.upper()}, where NAME is the upstream's, such as main")
+        return source_name(name), parse(value)
+
+    return parsed(f"name={kind}", parse_pair)
+
+
+def _url(text: str) -> object:
+    from ..exporter.fetch import parse_url
+
+    return parse_url(text)
+
+
+def _endpoint(text: str) -> str:
+    tcp = re.fullmatch(r"tcp://[^/\s]+:([0-9]{1,5})", text)
+    if not (0 < int(tcp[1]) < 65536 if tcp else re.fullmatch(r"ipc://.+", text)):
+        raise ValueError(f"{text!r} is not an endpoint: write it like tcp://127.0.0.1:5557 or ipc:///run/kv.sock")
+    return text
+
+
+_ENDPOINT = _named("endpoint", _endpoint)
 
 
 @click.command()
@@ -21,7 +47,7 @@ _FILE = click.Path(path_type=Path, readable=False)
 @flag("--web.telemetry-path", default="/metrics", metavar="PATH", help="The path of the metrics page.")
 @flag(
     "--web.config.file",
-    type=_FILE,
+    type=FILE,
     metavar="FILE",
     help="TLS and basic auth for the web listener, in exporter-toolkit's format.",
 )
@@ -52,7 +78,52 @@ _FILE = click.Path(path_type=Path, readable=False)
     help="The most sources that may report at once; each dp_rank counts.",
 )
 @flag("--push.max-body-size", type=SIZE, default="4MiB", help="The largest report, also once decompressed.")
-@flag("--push.token-file", type=_FILE, metavar="FILE", help="A file with the bearer token that senders must show.")
+@flag("--push.token-file", type=FILE, metavar="FILE", help="A file with the bearer token that senders must show.")
+@flag(
+    "--upstream",
+    type=_named("url", _url),
+    multiple=True,
+    help="An engine's metrics page, read at each scrape. The engine is detected; NAME becomes the source. Repeatable.",
+)
+@flag("--upstream.timeout", type=POSITIVE_DURATION, default="3s", help="How long an upstream may take over its page.")
+@flag("--upstream.max-size", type=SIZE, default="16MiB", help="The largest page, also once decompressed.")
+@flag(
+    "--upstream.token-file",
+    type=_named("file", Path),
+    multiple=True,
+    help="A file with the bearer token for upstream NAME. Repeatable.",
+)
+@flag(
+    "--upstream.ca-file",
+    type=_named("file", Path),
+    multiple=True,
+    help="The CA that signed upstream NAME's certificate. Repeatable.",
+)
+@flag(
+    "--events",
+    type=_ENDPOINT,
+    multiple=True,
+    help="Connect to the KV events of upstream NAME. Rank N is at the port plus N. Repeatable.",
+)
+@flag(
+    "--events.bind",
+    type=_ENDPOINT,
+    multiple=True,
+    help="The same for an engine that connects, as it does to tcp://127.0.0.1:PORT. Repeatable.",
+)
+@flag(
+    "--events.replay",
+    type=_ENDPOINT,
+    multiple=True,
+    help="The engine's replay socket, to catch up after a late start or a gap. Repeatable.",
+)
+@flag(
+    "--events.max-blocks",
+    type=click.IntRange(min=1),
+    default=1_000_000,
+    metavar="COUNT",
+    help="The most blocks to track, cached and evicted, over all engines. Each takes up to 200 bytes.",
+)
 @flag("--collector.layers/--no-collector.layers", default=True, help="Export each layer's series.")
 @flag("--collector.nvml/--no-collector.nvml", default=True, help="Export GPU readings.")
 @flag(

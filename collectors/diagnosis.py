@@ -6,7 +6,6 @@ from msgspec import Struct
 
 from ..reports import Report
 from ..reports.paths import find, split
-from ..reports.signals import SIGNALS
 from ..reports.types import Reason, Signal
 from ..reports.units import format_size
 from .model import Misleading, Snapshot, Source
@@ -30,6 +29,7 @@ _FIXES: dict[tuple[Signal, Reason], str] = {
     ("capacity", "not_reported"): "Send capacity_bytes or capacity_tokens under tiers.",
     ("residency", "not_reported"): "Send resident_ratio under tiers, or the tiers' bytes under residency.",
     ("prefix_hits", "not_reported"): "Send both query_tokens and hit_tokens under prefix_cache.",
+    ("gpu", "not_reported"): "kvgauge serve reads it from NVML, where it can see the GPU.",
     ("gpu", "disabled"): "Start kvgauge without --no-collector.nvml.",
     ("gpu", "unreachable"): "NVML finds no GPU here. Let kvgauge see the driver, or have the engine send its readings.",
 }
@@ -61,7 +61,7 @@ def diagnose(snapshot: Snapshot, source: Source) -> Diagnosis:
     report, advice, absent = source.report, source.advice, snapshot.absent(source)
     readings = report if isinstance(snapshot.own_gpus, str) else Report(gpus=dict(snapshot.own_gpus))
     signals = {}
-    for signal in SIGNALS:
+    for signal in source.signals:
         if reason := absent.get(signal):
             fix = advice.fixes.get(signal) or (None if source.down else _FIXES.get((signal, reason)))
             signals[signal] = Finding(None, REASONS[reason], reason, fix)

@@ -79,12 +79,16 @@ class Advice(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Source:
-    """One rank of one source, at the moment of a scrape. While it is ``down``, its report holds only its names."""
+    """One rank of one source, at the moment of a scrape. While it is ``down``, its report holds only its names.
+
+    ``signals`` are those that it answers for: an engine may count hits for all ranks together, and the rest for each.
+    """
 
     report: Report
     reported_at: float | None = None
     down: Reason | None = None
     advice: Advice = field(default_factory=Advice)
+    signals: tuple[Signal, ...] = SIGNALS
 
     @cached_property
     def identity(self) -> Labels:
@@ -110,4 +114,4 @@ class Snapshot:
             absent.pop("gpu", None)
         elif self.own_gpus == "disabled" or absent.get("gpu") == "not_reported":
             absent["gpu"] = self.own_gpus
-        return absent
+        return {signal: reason for signal, reason in absent.items() if signal in source.signals}

@@ -178,6 +178,10 @@ BUILD_INFO = _metric("kvgauge_build_info", "1, with the exporter's version.")
 REPORTS_ACCEPTED = _metric("kvgauge_reports_accepted_total", "Pushed reports that were taken, whole or in part.")
 REPORTS_PARTIAL = _metric("kvgauge_reports_partial_total", "Accepted reports of which some value was left out.")
 REPORTS_REFUSED = _metric("kvgauge_reports_refused_total", "Pushed reports that were not taken.")
+EVENT_BATCHES = _metric("kvgauge_event_batches_total", "Batches of KV events taken, live or replayed.")
+EVENTS_MALFORMED = _metric("kvgauge_events_malformed_total", "KV event messages and events skipped as unreadable.")
+EVENT_GAPS = _metric("kvgauge_event_gaps_total", "Times that KV events were lost, and the tracked blocks dropped.")
+EVENT_BLOCKS = _metric("kvgauge_event_tracked_blocks", "Cached and evicted blocks held, against --events.max-blocks.")
 COLLECTOR_SUCCESS = _metric("kvgauge_scrape_collector_success", "1 if the collector worked in this scrape, else 0.")
 COLLECTOR_DURATION = _metric(
     "kvgauge_scrape_collector_duration_seconds", "Time that the collector took in this scrape."
@@ -195,6 +199,7 @@ EXPORTER_METRICS = {
     REPORTS_ACCEPTED: (),
     REPORTS_PARTIAL: (),
     REPORTS_REFUSED: ("reason",),
+    **dict.fromkeys((EVENT_BATCHES, EVENTS_MALFORMED, EVENT_GAPS, EVENT_BLOCKS), ("source",)),
     COLLECTOR_SUCCESS: ("collector",),
     COLLECTOR_DURATION: ("collector",),
 }

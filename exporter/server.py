@@ -15,6 +15,7 @@ from ..reports.nvml import GpuReader
 from ..reports.types import Reason
 from .access import Access
 from .addresses import address_of, bind, is_local, release
+from .engines import Engines, EngineSettings
 from .listener import Listener
 from .pages import Pages
 from .push import PushApi
@@ -28,7 +29,7 @@ log = logging.getLogger("kvgauge")
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(EngineSettings):
     """The flags of ``kvgauge serve``, which has their defaults and their meaning."""
 
     web_listen_address: Sequence[str]
@@ -50,13 +51,22 @@ class Sidecar:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        upstreams = {name for name, _ in settings.upstream}
+        if both := upstreams.intersection(settings.push_expect):
+            raise ValueError(f"{min(both)!r} is an --upstream, which is always expected: drop it from --push.expect")
+        self._engines = Engines(settings)
         self._store = Store(settings.push_ttl, settings.push_max_sources, settings.push_expect)
-        self._push = PushApi(self._store, settings.push_max_body_size, (), settings.push_token_file)
+        self._push = PushApi(self._store, settings.push_max_body_size, upstreams, settings.push_token_file)
         self._access = Access(settings.web_config_file)
         self._gpus = GpuReader()
         self._gpu_reading: Shared[dict[str, GpuReport]] = Shared()
 
-        collectors = {**COLLECTORS, "push": self._push.collect, "process": collect_process}
+        collectors = {
+            **COLLECTORS,
+            "push": self._push.collect,
+            "events": self._engines.collect,
+            "process": collect_process,
+        }
         if not settings.collector_layers:
             del collectors["layers"]
         if not settings.collector_nvml:
@@ -81,6 +91,7 @@ class Sidecar:
         pages.middlewares.append(self._access.guard)
         with self._bound:
             async with (
+                self._engines.running(),
                 Listener(pages, self._access.tls).serving(self._web_sockets),
                 Listener(self._push.application()).serving([self._push_socket]),
             ):
@@ -112,8 +123,8 @@ class Sidecar:
             wait.cancel()
 
     async def _snapshot(self, scrape_timeout: float | None) -> Snapshot:
-        gpus = await self._own_gpus()
-        sources = self._store.sources()
+        gpus, upstreams = await asyncio.gather(self._own_gpus(), self._engines.sources(scrape_timeout))
+        sources = upstreams + self._store.sources()
         return Snapshot(sorted(sources, key=lambda each: (each.report.source, each.report.dp_rank or "")), gpus)
 
     async def _own_gpus(self) -> dict[str, GpuReport] | Reason:

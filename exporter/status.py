@@ -78,8 +78,8 @@ def _card(source: Source, found: Diagnosis) -> str:
     if source.down:
         return f"<section>{head}<p>{_finding(found.signals['usage'])}</p>{notes}</section>"
     signals = "".join(
-        f'<dt>{title}</dt><dd data-signal="{signal}">{_finding(found.signals[signal])}</dd>'
-        for signal, title in _TITLES.items()
+        f'<dt>{_TITLES[signal]}</dt><dd data-signal="{signal}">{_finding(finding)}</dd>'
+        for signal, finding in found.signals.items()
     )
     report = source.report
     pictures = f"<div>{_tiers(report)}{_hits(report)}{_layers(report)}</div>"

@@ -1,6 +1,7 @@
 """Exact LRU stack distances (Mattson et al., 1970) in bounded memory."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import compress
 
 _BITS = 8
 _FANOUT = 1 << _BITS
@@ -16,8 +17,11 @@ class LruStack:
     def __init__(self, limit: int | None = None) -> None:
         self.limit = limit
         self._slots: dict[Hashable, int] = {}
+        self._keys: list[Hashable] = []
+        self._occupied = bytearray()
+        self._groups: list[int] = []
+        self._regions: list[int] = []
         self._deepest = 0
-        self._renumber([])
 
     def __len__(self) -> int:
         return len(self._slots)
@@ -42,55 +46,67 @@ class LruStack:
         A block hits only if all before it do, so the list never falls.
         """
         needed: list[int] = []
-        depth, deepest, below = 0, 0, -1
+        depth, deepest, previous = 0, 0, -2
         for key in chain:
             slot = self._slots.get(key)
             if slot is None:
                 break
-            # Chains are stored side by side, so most blocks lie just under their parent.
-            depth = depth + 1 if slot == below else self._depth_of(slot)
-            deepest, below = max(deepest, depth), slot - 1
+            # A chain's blocks are used together, so most lie right beside their parent.
+            depth = depth + previous - slot if abs(previous - slot) == 1 else self._depth_of(slot)
+            deepest, previous = max(deepest, depth), slot
             needed.append(deepest)
         return needed
 
     def touch(self, chain: Sequence[Hashable]) -> None:
         """Use a prefix chain, last block first, so that a parent outlives its children."""
-        for key in reversed(chain):
-            self.push(key)
+        self.push_all(reversed(chain))
 
-    def push(self, key: Hashable) -> None:
-        """Put ``key`` on top."""
-        self.remove(key)
-        slot = len(self._keys)
-        if not slot % _FANOUT:
-            if slot > 2 * len(self._slots) + _FANOUT:
-                self._renumber([kept for kept, used in zip(self._keys, self._occupied, strict=True) if used])
-                slot = len(self._keys)
-            self._groups += [0] * ((slot >> _BITS) + 1 - len(self._groups))
-            self._regions += [0] * ((slot >> 2 * _BITS) + 1 - len(self._regions))
-        self._slots[key] = slot
-        self._keys.append(key)
-        self._occupied.append(1)
-        self._groups[slot >> _BITS] += 1
-        self._regions[slot >> 2 * _BITS] += 1
-        if self.limit is not None and len(self._slots) > self.limit:
-            self._deepest = self._occupied.find(1, self._deepest)
-            self.remove(self._keys[self._deepest])
+    def push_all(self, keys: Iterable[Hashable]) -> None:
+        """Put each key on top, in turn."""
+        fresh = list(keys)
+        if len(set(fresh)) < len(fresh):
+            fresh = list(dict.fromkeys(reversed(fresh)))[::-1]
+        self.remove_all(fresh)
+        if len(self._keys) > 2 * len(self._slots) + _FANOUT:
+            self._renumber()
+        self._append(fresh)
+        self.resize(self.limit)
 
-    def remove(self, key: Hashable) -> None:
-        """Take ``key`` out, if it is there."""
-        slot = self._slots.pop(key, None)
-        if slot is not None:
-            self._keys[slot] = None
-            self._occupied[slot] = 0
-            self._groups[slot >> _BITS] -= 1
-            self._regions[slot >> 2 * _BITS] -= 1
+    def remove_all(self, keys: Iterable[Hashable]) -> None:
+        """Take out those of ``keys`` that are there."""
+        pop = self._slots.pop
+        for key in keys:
+            slot = pop(key, None)
+            if slot is not None:
+                self._keys[slot] = None
+                self._occupied[slot] = 0
+                self._groups[slot >> _BITS] -= 1
+                self._regions[slot >> 2 * _BITS] -= 1
 
-    def _renumber(self, keys: list[Hashable]) -> None:
-        self._keys = keys
-        self._slots.update(zip(keys, range(len(keys)), strict=True))
-        self._occupied = bytearray(b"\1" * len(keys))
-        self._groups, self._regions = (
-            [min(span, len(keys) - start) for start in range(0, len(keys), span)] for span in (_FANOUT, _FANOUT**2)
-        )
-        self._deepest = 0
+    def resize(self, limit: int | None) -> None:
+        """Set the limit, and forget the keys that lie past it."""
+        self.limit = limit
+        while limit is not None and (excess := len(self._slots) - limit) > 0:
+            start = self._occupied.find(1, self._deepest)
+            self._deepest = end = start + excess
+            self.remove_all(compress(self._keys[start:end], self._occupied[start:end]))
+
+    def _append(self, keys: list[Hashable]) -> None:
+        start, end = len(self._keys), len(self._keys) + len(keys)
+        self._slots.update(zip(keys, range(start, end), strict=True))
+        self._keys += keys
+        self._occupied += b"\1" * len(keys)
+        for counts, span in ((self._groups, _FANOUT), (self._regions, _FANOUT**2)):
+            slot = start
+            while slot < end:
+                if not slot % span:
+                    counts.append(0)
+                added = min(end - slot, span - slot % span)
+                counts[-1] += added
+                slot += added
+
+    def _renumber(self) -> None:
+        """Close up the empty slots, once they outnumber the others."""
+        keys = list(compress(self._keys, self._occupied))
+        self._keys, self._occupied, self._groups, self._regions, self._deepest = [], bytearray(), [], [], 0
+        self._append(keys)

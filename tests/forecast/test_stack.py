@@ -13,10 +13,11 @@ def test_depths_equal_a_plain_list(limit):
     for _ in range(2000):
         start = rng.randrange(900)
         chain = list(range(start, start + rng.randrange(1, 12)))
+        chain = rng.choice([chain, chain, chain[::-1], chain + chain[:2]])
         known = takewhile(plain.__contains__, chain)
         assert stack.depths(chain) == list(accumulate((plain.index(key) + 1 for key in known), max))
         if rng.random() < 0.2:
-            stack.remove(start)
+            stack.remove_all([start])
             plain = [key for key in plain if key != start]
         else:
             stack.touch(chain)
@@ -28,6 +29,6 @@ def test_depths_equal_a_plain_list(limit):
 
 def test_depths_stay_exact_across_regions_and_renumbering():
     stack = LruStack(limit=150_000)
-    for key in range(400_000):
-        stack.push(key)
+    for start in range(0, 400_000, 1000):
+        stack.push_all(range(start, start + 1000))
     assert [stack.depth(key) for key in (399_999, 300_000, 250_000, 249_999)] == [1, 100_000, 150_000, None]

@@ -1,0 +1,102 @@
+"""``kvgauge doctor``."""
+
+import shutil
+import textwrap
+from pathlib import Path
+
+import click
+import msgspec
+
+from ..collectors.diagnosis import Diagnosis
+from ..reports.signals import SIGNALS
+from ..reports.types import Signal
+from .options import FILE, POSITIVE_DURATION, flag
+
+
+@click.command()
+@click.argument("target", metavar="URL_OR_FILE")
+@flag("--json", "as_json", is_flag=True, help="Print JSON.")
+@flag("--require", type=click.Choice(SIGNALS), multiple=True, help="Exit with 1 if a source lacks this. Repeatable.")
+@flag("--token-file", type=FILE, metavar="FILE", help="A file with a bearer token.")
+@flag("--ca-file", type=FILE, metavar="FILE", help="The CA that signed the server's certificate.")
+@flag("--timeout", type=POSITIVE_DURATION, default="10s", help="How long the server may take.")
+def doctor(
+    target: str,
+    as_json: bool,
+    require: tuple[Signal, ...],
+    token_file: Path | None,
+    ca_file: Path | None,
+    timeout: float,
+) -> None:
+    """Say what an engine or a sidecar reports, what it does not, why, and the fix.
+
+    It takes an engine's URL, a sidecar's URL, or a saved metrics page of either.
+    """
+    import asyncio
+
+    from ..exporter.examine import examine_file, examine_url
+    from ..exporter.fetch import parse_url
+
+    try:
+        if "://" in target:
+            found = asyncio.run(examine_url(parse_url(target), timeout, token_file, ca_file))
+        else:
+            found = examine_file(Path(target))
+    except ValueError as error:
+        message = str(error)
+        if "://" not in target and ":" in target and "No such file" in message:
+            message += "; for a server, begin with http://"
+        if as_json:
+            click.echo(msgspec.json.encode({"error": message}))
+        raise click.ClickException(message[0].lower() + message[1:]) from None
+
+    if as_json:
+        click.echo(msgspec.json.format(msgspec.json.encode({"sources": found})))
+    else:
+        click.echo("\n\n".join(map(_describe, found)) or "This sidecar has no source yet.")
+    if unmet := _unmet(found, require):
+        raise click.ClickException(f"required, but absent: {'; '.join(unmet)}")
+
+
+def _unmet(found: list[Diagnosis], require: tuple[Signal, ...]) -> list[str]:
+    if not found:
+        return [f"{signal} (there is no source)" for signal in require]
+    return [
+        f"{signal} of {_plain(each.source)} ({finding.reason})"
+        for each in found
+        for signal, finding in each.signals.items()
+        if signal in require and finding.reason
+    ]
+
+
+def _plain(text: str | None) -> str:
+    """Text from a server must not steer the terminal."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text or "")
+
+
+def _describe(found: Diagnosis) -> str:
+    facts = [
+        " ".join(filter(None, (found.backend, found.version))) if found.up else "down",
+        found.model and f"model {found.model}",
+        found.dp_rank and f"rank {found.dp_rank}",
+        found.prefix_cache_backend and f"{found.prefix_cache_backend} prefix cache",
+    ]
+    lines = [click.style(_plain(f"{found.source}: {', '.join(filter(None, facts)) or 'up'}"), bold=True)]
+    for signal, finding in found.signals.items():
+        if finding.reason:
+            lines.append(_row(signal, f"absent ({finding.reason}). {finding.text}", "yellow"))
+        else:
+            lines.append(_row(signal, finding.text, "green"))
+        if finding.fix:
+            lines.append(_row("", finding.fix))
+    for figure in found.misleading:
+        true = "unknown" if figure.true is None else f"{figure.true:.4g}"
+        lines.append(_row("misleading", f"{figure.metric} says {figure.shown:.4g}; the true value is {true}.", "red"))
+        lines.append(_row("", figure.why))
+    return "\n".join(lines + [_row("warning", warning, "red") for warning in found.warnings])
+
+
+def _row(name: str, text: str, colour: str | None = None) -> str:
+    width = max(shutil.get_terminal_size((120, 24)).columns - 15, 30)
+    wrapped = textwrap.wrap(_plain(text), width, break_on_hyphens=False, break_long_words=False)
+    return f"  {click.style(f'{name:<13}', fg=colour)}" + f"\n{'':15}".join(wrapped)

@@ -1,0 +1,138 @@
+"""What an adapter is, and what it gives."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..reports import CacheResidencyReport, ForecastReport, PrefixCacheReport, Report, ScheduleMetrics, TierReport
+from ..reports.signals import SIGNALS
+from ..reports.types import MAX_NAME_LENGTH, HitTier, Reason, Signal, Tier
+from .model import Misleading
+from .page import Page, PageError
+
+MAX_REPLICAS = 256
+_UNSUPPORTED: tuple[Reason, None] = ("unsupported", None)
+
+
+class HitCount(NamedTuple):
+    """Tokens looked up, and those hit by tier, as one pair of the engine's counters has them."""
+
+    origin: str
+    queries: int
+    hits: dict[HitTier, int]
+
+    @property
+    def ratio(self) -> float | None:
+        return sum(self.hits.values()) / self.queries if self.queries else None
+
+
+@dataclass
+class Reading:
+    """One replica's report, with what else the page says about it. Fill in the parts; empty ones are dropped."""
+
+    model: str | None = None
+    dp_rank: str | None = None
+    version: str | None = None
+    schedule: ScheduleMetrics = field(default_factory=ScheduleMetrics)
+    residency: CacheResidencyReport = field(default_factory=CacheResidencyReport)
+    tiers: dict[Tier, TierReport] = field(default_factory=dict)
+    prefix_cache: PrefixCacheReport = field(default_factory=PrefixCacheReport)
+    forecast: ForecastReport | None = None
+    # Every usable pair of counters, the best first. The one chosen is kept until the engine restarts.
+    hit_counts: list[HitCount] = field(default_factory=list)
+    # Each tier's size in the blocks that KV events count.
+    capacity_blocks: dict[Tier, int] = field(default_factory=dict)
+    # Why a signal would be absent, and the fix. Any other that is absent is "unsupported".
+    absent: dict[Signal, tuple[Reason, str | None]] = field(default_factory=dict)
+    # The signals that another reading of the same page answers for.
+    elsewhere: tuple[Signal, ...] = ()
+    misleading: list[Misleading] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def tier(self, name: Tier) -> TierReport:
+        return self.tiers.setdefault(name, TierReport())
+
+    def count_hits(self, origin: str, queries: int | None, hits: Mapping[HitTier, int | None]) -> None:
+        """Offer a pair of counters, if the page has both."""
+        known = {tier: tokens for tier, tokens in hits.items() if tokens is not None}
+        if queries is not None and known:
+            self.hit_counts.append(HitCount(origin, queries, known))
+
+    def mislead(self, metric: str, shown: float | None, true: float | None, why: str) -> None:
+        """Point out a figure on the page, unless it is missing or happens to be right."""
+        if shown is not None and (true is None or abs(shown - true) > 0.001):
+            self.misleading.append(Misleading(metric, shown, true, why))
+
+    def mislead_on_hits(self, metric: str, shown: float | None, why: str) -> None:
+        self.mislead(metric, shown, self.hit_counts[0].ratio if self.hit_counts else None, why)
+
+    def report(self, source: str, backend: str) -> Report:
+        model, dp_rank, version = (
+            name[:MAX_NAME_LENGTH] if name else None for name in (self.model, self.dp_rank, self.version)
+        )
+        return Report(
+            source=source,
+            model=model,
+            dp_rank=dp_rank,
+            backend=backend,
+            version=version,
+            schedule=self.schedule,
+            residency=self.residency,
+            tiers={name: tier for name, tier in self.tiers.items() if tier != TierReport()},
+            prefix_cache=self.prefix_cache,
+            forecast=self.forecast,
+            absent={signal: self.absent.get(signal, _UNSUPPORTED)[0] for signal in SIGNALS if signal != "gpu"},
+        )
+
+
+@dataclass(frozen=True)
+class Extra:
+    """JSON that an engine serves beside its page. Only the fields of ``type`` are ever decoded.
+
+    ``paths`` are tried in turn, ``when`` the page calls for it, and the answer is kept for ``max_age`` seconds.
+    """
+
+    paths: tuple[str, ...]
+    type: type
+    max_age: float
+    when: Callable[[Page], bool] = lambda page: True
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """``read`` is pure. It takes the page, which has the series of ``families``, and each of ``extras`` by name.
+
+    A ``companion`` is a cache layer that may share an engine's page; there it adds its tiers, and leaves the hits.
+    """
+
+    backend: str
+    prefix: str
+    families: tuple[str, ...]
+    read: Callable[..., list[Reading]]
+    extras: Mapping[str, Extra] = field(default_factory=dict)
+    companion: bool = False
+
+    def recognises(self, page: Page) -> bool:
+        return any(name.startswith(self.prefix) for name in page.names)
+
+
+def replicas(page: Page, rank_label: str, *names: str) -> Iterator[tuple[Reading, Page]]:
+    """A reading to fill in for each separate cache, and its part of the page.
+
+    The ranks are the values of ``rank_label`` on ``names``. A router's page has several workers, which are kept apart.
+    """
+    workers = _values(page, "worker_addr")
+    found = 0
+    for worker in workers:
+        of_worker = page.narrow(worker_addr=worker)
+        for model in _values(of_worker, "model_name", *names):
+            of_model = of_worker.narrow(model_name=model)
+            for rank in _values(of_model, rank_label, *names):
+                if (found := found + 1) > MAX_REPLICAS:
+                    raise PageError(f"it describes over {MAX_REPLICAS} caches")
+                name = "/".join(filter(None, (worker, rank))) if len(workers) > 1 else rank
+                yield Reading(model, name), of_model.narrow(**{rank_label: rank}) if rank else of_model
+
+
+def _values(page: Page, label: str, *names: str) -> list[str]:
+    return [value for value in page.label_values(label, *names) if value] or [""]

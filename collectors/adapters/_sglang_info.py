@@ -1,0 +1,55 @@
+"""Which prefix cache SGLang runs, from the flags in ``/server_info`` and the cache's marks on the page."""
+
+import re
+
+from msgspec import Struct
+
+
+class ServerInfo(Struct):
+    """Old releases answer with every argument, API keys included. Nothing but these fields is decoded."""
+
+    version: str | None = None
+    disable_radix_cache: bool | None = None
+    enable_hierarchical_cache: bool | None = None
+    enable_lmcache: bool | None = None
+    enable_lora: bool | None = None
+    radix_cache_backend: str | None = None
+    chunked_prefill_size: int | None = None
+    hicache_host_memory_mode: str | None = None
+
+
+def prefix_cache_backend(info: ServerInfo, cache_class: str, sliding: bool) -> tuple[str | None, list[str]]:
+    """The backend, and a warning for each flag that another silently overrides.
+
+    ``cache_class`` is the ``cache_type`` label, which the page has only after its first eviction. It alone tells the
+    C++ tree, which an environment variable selects.
+    """
+    named = info.radix_cache_backend
+    cpp = "_cpp" if "cpp" in f"{cache_class} {named}".lower() else ""
+    release = tuple(int(number) for number in re.findall(r"\d{1,9}", info.version or "")[:3])
+    chunked = (info.chunked_prefill_size or 0) > 0
+    lmcache = info.enable_lmcache or cache_class.startswith("LMC")
+    lmcache_first = release >= (0, 5, 21) or cache_class.startswith("LMC")
+
+    # In SGLang's own order: the first that applies wins.
+    choices: list[tuple[object, str, str | None]] = [
+        (named and not cpp, "--radix-cache-backend", "lmcache" if "lmcache" in str(named).lower() else None),
+        (
+            info.disable_radix_cache,
+            "--disable-radix-cache",
+            ("swa_chunk" if sliding else "chunk") if chunked else "none",
+        ),
+        (info.enable_hierarchical_cache, "--enable-hierarchical-cache", f"hierarchical{cpp}"),
+        (cpp, "the C++ radix tree", "radix_cpp"),
+        (sliding and not (lmcache and lmcache_first), "the model's sliding window", "swa_radix"),
+        (lmcache, "--enable-lmcache", "lmcache"),
+        (info.enable_lora, "--enable-lora", "lora"),
+        (info.disable_radix_cache is False, "the default", "radix"),
+    ]
+    applying = [(cause, backend) for applies, cause, backend in choices if applies]
+    if not applying:
+        return None, []
+    (winner, backend), *others = applying
+    exclusive = ("--disable-radix-cache", "--enable-hierarchical-cache", "--enable-lmcache")
+    overridden = [cause for cause, _ in others if cause in exclusive]
+    return backend, [f"{cause} has no effect: {winner} overrides it." for cause in overridden]

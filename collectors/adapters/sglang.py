@@ -1,0 +1,213 @@
+"""SGLang, directly or through its router."""
+
+from msgspec import Struct
+
+from ...reports.signals import SIGNALS
+from ...reports.types import HitTier
+from ..adapter import Adapter, Extra, Reading, replicas
+from ..page import Page, share
+from ._sglang_info import ServerInfo, prefix_cache_backend
+
+CAPACITY, PAGE_SIZE = "sglang_max_total_num_tokens", "sglang_page_size"
+RUNNING, WAITING = "sglang_num_running_reqs", "sglang_num_queue_reqs"
+ROUNDED_USAGE, FULL_USAGE, OLD_USED = "sglang_token_usage", "sglang_full_token_usage", "sglang_num_used_tokens"
+OTHER_USAGES = ("sglang_swa_token_usage", "sglang_mamba_usage", "sglang_window_token_usage")
+POOLS = {
+    pool: [f"sglang_{pool}_{part}_tokens" for part in ("used", "evictable", "available")]
+    for pool in ("kv", "swa", "mamba")
+}
+WINDOW_CAPACITIES = ("sglang_max_total_num_tokens_swa", "sglang_max_total_num_tokens_window")
+HOST_USED, HOST_CAPACITY = "sglang_hicache_host_used_tokens", "sglang_hicache_host_total_tokens"
+PREFILLED, HIT_RATE = "sglang_prefill_effective_tokens_total", "sglang_cache_hit_rate"
+PROMPT_TOKENS, CACHED = "sglang_prompt_tokens_total", "sglang_cached_tokens_total"
+EVICTED, RETRACTED = "sglang_evicted_tokens_total", "sglang_num_retracted_requests_total"
+STORAGE = ("sglang_backuped_tokens_total", "sglang_prefetched_tokens_total")
+MOVED = ("sglang_load_back_bytes_total", "sglang_hicache_backup_bytes_total")
+
+# One scheduler of each replica reports these, or all do. Other families have a dp_rank even without data parallelism.
+SCHEDULER = (CAPACITY, RUNNING, ROUNDED_USAGE, FULL_USAGE, OLD_USED, POOLS["kv"][0], PREFILLED)
+FAMILIES = (
+    *(*SCHEDULER, PAGE_SIZE, WAITING, *OTHER_USAGES, *(name for pool in POOLS.values() for name in pool)),
+    *(
+        *WINDOW_CAPACITIES,
+        HOST_USED,
+        HOST_CAPACITY,
+        HIT_RATE,
+        PROMPT_TOKENS,
+        CACHED,
+        EVICTED,
+        RETRACTED,
+        *STORAGE,
+        *MOVED,
+    ),
+)
+RANK_LABELS = ("pp_rank", "tp_rank", "moe_ep_rank", "attn_cp_rank")
+STORAGE_TIERS: dict[str, HitTier] = {
+    "file": "disk",
+    "mooncake": "remote",
+    "hf3fs": "remote",
+    "aibrix": "remote",
+    "eic": "remote",
+}
+EVENTS_FIX = "Start SGLang with --kv-events-config, and kvgauge with --events."
+
+
+class Load(Struct):
+    dp_rank: int | None = None
+    num_used_tokens: int | None = None
+
+
+class Loads(Struct):
+    loads: list[Load]
+
+
+def read(page: Page, info: ServerInfo | None = None, loads: Loads | None = None) -> list[Reading]:
+    readings, shared = [], {}
+    for reading, replica in replicas(page, "dp_rank", *SCHEDULER):
+        reading.absent["forecast"] = ("disabled", EVENTS_FIX)
+        leader = _leader(replica)
+        _pools(reading, leader, loads)
+        _traffic(reading, replica, leader)
+        _prefill_hits(reading, leader)
+        # Requests are counted without a rank, so with several replicas their hits belong to no one of them.
+        worker = (reading.dp_rank or "").rpartition("/")[0]
+        if len(page.narrow(worker_addr=worker).label_values("dp_rank", *SCHEDULER)) <= 1:
+            _request_hits(reading, replica)
+        elif not reading.hit_counts:
+            reading.elsewhere = ("prefix_hits",)
+            shared[reading.model, worker] = replica
+        reading.mislead_on_hits(
+            "sglang:cache_hit_rate", leader.value(HIT_RATE), "It covers the last prefill batch only."
+        )
+        if info:
+            _flags(reading, leader, info)
+        readings.append(reading)
+    for (model, worker), replica in shared.items():
+        whole_worker = Reading(model, worker, elsewhere=tuple(signal for signal in SIGNALS if signal != "prefix_hits"))
+        _request_hits(whole_worker, replica)
+        if info:
+            _flags(whole_worker, replica, info)
+        readings.append(whole_worker)
+    return readings
+
+
+def _leader(replica: Page) -> Page:
+    """What a replica's first rank says; the others repeat it. An empty priority stands for all of them."""
+    return replica.narrow(priority="").lowest(*RANK_LABELS)
+
+
+def _pools(reading: Reading, page: Page, loads: Loads | None) -> None:
+    device = reading.tier("device")
+    device.capacity_tokens = capacity = page.count(CAPACITY)
+    if capacity and (page_size := page.count(PAGE_SIZE)):
+        reading.capacity_blocks["device"] = capacity // page_size
+    reading.schedule.active_seqs, reading.schedule.waiting_seqs = page.count(RUNNING), page.count(WAITING)
+
+    # As in SGLang's own figure, the fullest pool counts. One that the model lacks reads 0, and so never does.
+    used = page.value(POOLS["kv"][0], OLD_USED)
+    exact = share(used, capacity) if page.samples(POOLS["kv"][0]) else page.value(FULL_USAGE)
+    rounded = page.value(ROUNDED_USAGE)
+    if (
+        exact is None
+        and (guess := share(used, capacity)) is not None
+        and (rounded is None or abs(guess - rounded) < 0.006)
+    ):
+        exact = guess
+    pinned = (
+        rounded
+        if exact is None
+        else max([exact, *(each.value for name in OTHER_USAGES for each in page.samples(name))])
+    )
+    why = "It is rounded to two decimals."
+    for load in loads.loads if loads and _may_be_stale(page) else ():
+        if str(load.dp_rank or 0) == (reading.dp_rank or "0") and load.num_used_tokens == 0:
+            pinned, why = 0.0, "It can be 30 s old on an idle server; /v1/loads has the present figure."
+    reading.schedule.cache_usage = device.pinned_ratio = pinned
+    reading.mislead("sglang:token_usage", rounded, pinned, why)
+
+    filled = []
+    for pool, names in POOLS.items():
+        held, evictable, available = (page.value(name) for name in names)
+        if held is not None and evictable is not None:
+            size = capacity if pool == "kv" and capacity else available is not None and held + evictable + available
+            filled += [(held + evictable) / size] if size else []
+    device.resident_ratio = max(filled, default=None)
+
+    if host_capacity := page.count(HOST_CAPACITY):
+        host = reading.tier("host")
+        host.capacity_tokens, host.resident_ratio = host_capacity, share(page.value(HOST_USED), host_capacity)
+    reading.absent["usage"] = reading.absent["prefix_hits"] = ("no_traffic", None)
+    reading.absent["capacity"] = ("unsupported", "SGLang exports it from 0.5.9.")
+    reading.absent["residency"] = ("no_traffic", None) if pinned is None else ("disabled", EVENTS_FIX)
+
+
+def _may_be_stale(page: Page) -> bool:
+    """Tokens are held, yet no request is running: the gauges may be left over from the last prefill."""
+    return any(sample.value for sample in page.samples(POOLS["kv"][0])) and 0 in {
+        s.value for s in page.samples(RUNNING)
+    }
+
+
+def _traffic(reading: Reading, replica: Page, leader: Page) -> None:
+    reading.schedule.preemptions = leader.total(RETRACTED)
+    evicted = leader.total(EVICTED)
+    if evicted is not None and "tp_rank" not in leader.labels(EVICTED):
+        # Up to 0.5.20 every rank adds to one series. Each also sets the capacity, which tells how many there are.
+        ranks = len(replica.samples(CAPACITY))
+        evicted = evicted // ranks if ranks and not replica.labels(CAPACITY).get("dp_rank") else None
+    reading.prefix_cache.evicted_tokens = evicted
+    # Bytes, unlike tokens, differ from rank to rank.
+    moved = [total for name in MOVED if (total := replica.total(name)) is not None]
+    if moved and (
+        "dp_rank" in replica.labels(MOVED[0]) | replica.labels(MOVED[1]) or not replica.labels(CAPACITY).get("dp_rank")
+    ):
+        reading.residency.transfer_bytes = sum(moved)
+
+
+def _by_tier(page: Page, counts: dict[str, int]) -> dict[HitTier, int]:
+    """From hits by SGLang's own names. ``total`` is not a sum, but the hits that it has no tier for."""
+    storage = next(filter(None, page.label_values("storage_backend", *STORAGE)), "")
+    hits: dict[HitTier, int] = {"device": 0}
+    for name, tokens in counts.items():
+        tier: HitTier = "device" if name == "device" else "host" if name == "host" else "unknown"
+        if name.startswith("storage"):
+            tier = STORAGE_TIERS.get(name.partition("_")[2] or storage, "unknown")
+        if tokens or (tier == "host" and page.count(HOST_CAPACITY)):
+            hits[tier] = hits.get(tier, 0) + tokens
+    return hits
+
+
+def _prefill_hits(reading: Reading, page: Page) -> None:
+    if modes := page.totals(PREFILLED, "mode"):
+        hits = {mode.removesuffix("_hit"): tokens for mode, tokens in modes.items() if mode.endswith("_hit")}
+        reading.count_hits(PREFILLED, sum(modes.values()), _by_tier(page, hits))
+
+
+def _request_hits(reading: Reading, page: Page) -> None:
+    """The series of cached tokens appears only with the first hit, so until then hits are a true 0."""
+    cached = page.totals(CACHED, "cache_source")
+    hits = _by_tier(page, cached)
+    reading.count_hits(CACHED, page.total(PROMPT_TOKENS), {"unknown": cached[""]} if list(cached) == [""] else hits)
+    reading.absent["prefix_hits"] = ("no_traffic", None)
+
+
+def _flags(reading: Reading, page: Page, info: ServerInfo) -> None:
+    cache_class = page.labels(EVICTED).get("cache_type", "")
+    windows = (*POOLS["swa"], *WINDOW_CAPACITIES, OTHER_USAGES[0])
+    sliding = "SWA" in cache_class or any(sample.value for name in windows for sample in page.samples(name))
+    reading.version = info.version
+    reading.prefix_cache.backend, reading.warnings = prefix_cache_backend(info, cache_class, sliding)
+    if reading.prefix_cache.backend in ("none", "chunk", "swa_chunk"):
+        reading.hit_counts = []
+        off = "Start SGLang without --disable-radix-cache."
+        reading.absent["prefix_hits"] = reading.absent["forecast"] = ("disabled", off)
+    if info.hicache_host_memory_mode == "buffer_only":  # The host pool is then staging space, and caches nothing.
+        reading.tiers.pop("host", None)
+
+
+EXTRAS = {
+    # Each request is passed to the scheduler, so this one is made rarely.
+    "info": Extra(("server_info", "get_server_info"), ServerInfo, max_age=600),
+    "loads": Extra(("v1/loads",), Loads, max_age=0, when=_may_be_stale),
+}
+ADAPTER = Adapter("sglang", "sglang_", FAMILIES, read, EXTRAS)

@@ -1,0 +1,139 @@
+"""vLLM: V0 and V1, under the old names and the new."""
+
+from ...reports.types import HitTier
+from ..adapter import Adapter, Reading, replicas
+from ..page import Page, share, whole
+
+USAGE = ("vllm_kv_cache_usage_perc", "vllm_gpu_cache_usage_perc")
+RUNNING, WAITING = "vllm_num_requests_running", "vllm_num_requests_waiting"
+PREEMPTIONS = "vllm_num_preemptions_total"
+CONFIG = "vllm_cache_config_info"
+PROMPT_TOKENS = "vllm_prompt_tokens_total"
+QUERIES, HITS = "vllm_prefix_cache_queries_total", "vllm_prefix_cache_hits_total"
+OLD_QUERIES, OLD_HITS = "vllm_gpu_prefix_cache_queries_total", "vllm_gpu_prefix_cache_hits_total"
+EXTERNAL_HITS = "vllm_external_prefix_cache_hits_total"
+HITS_BY_TIER = "vllm_prompt_tokens_cached_by_source_total"
+V0_HIT_RATE, V0_SWAP = "vllm_gpu_prefix_cache_hit_rate", "vllm_cpu_cache_usage_perc"
+HOST_PINNED, HOST_CONFIG = "vllm_kv_offload_cpu_cache_usage_perc", "vllm_kv_offload_config_info"
+SIMPLE_USED, SIMPLE_CONFIG = "vllm_simple_kv_offload_used_blocks", "vllm_simple_kv_offload_info"
+MOVED = ("vllm_kv_offload_load_bytes_total", "vllm_kv_offload_store_bytes_total")
+OLD_MOVED = "vllm_kv_offload_total_bytes_total"
+
+FAMILIES = (
+    *(*USAGE, RUNNING, WAITING, PREEMPTIONS, CONFIG, PROMPT_TOKENS, V0_HIT_RATE, V0_SWAP),
+    *(QUERIES, HITS, OLD_QUERIES, OLD_HITS, EXTERNAL_HITS, HITS_BY_TIER),
+    *(HOST_PINNED, HOST_CONFIG, SIMPLE_USED, SIMPLE_CONFIG, *MOVED, OLD_MOVED),
+)
+TIERS: dict[str, HitTier] = {"device": "device", "host": "host", "disk": "disk", "p2p": "remote"}
+EVENTS_FIX = "Start vLLM with --kv-events-config, and kvgauge with --events."
+STATS_FIX = "Start vLLM without --disable-log-stats."
+
+
+def read(page: Page) -> list[Reading]:
+    engines = list(replicas(page, "engine", *FAMILIES))
+    for reading, part in engines:
+        schedule = reading.schedule
+        schedule.cache_usage = reading.tier("device").pinned_ratio = part.value(*USAGE)
+        schedule.active_seqs, schedule.waiting_seqs = part.count(RUNNING), part.count(WAITING)
+        schedule.preemptions = part.count(PREEMPTIONS)
+        reading.absent = {
+            "usage": ("not_reported", STATS_FIX),
+            "capacity": ("not_reported", None),
+            "residency": ("disabled", EVENTS_FIX),
+            "forecast": ("disabled", EVENTS_FIX),
+        }
+        _capacity(reading, part.labels(CONFIG), len(engines))
+        _offload(reading, part)
+        _hits(reading, part)
+    return [reading for reading, _ in engines]
+
+
+def _number(labels: dict[str, str], name: str) -> int | None:
+    """A label that holds a size. Unset, it reads ``None``."""
+    text = labels.get(name, "")
+    return int(text) or None if text.isdecimal() and len(text) < 20 else None
+
+
+def _capacity(reading: Reading, config: dict[str, str], engines: int) -> None:
+    size, blocks, stated = (_number(config, name) for name in ("block_size", "num_gpu_blocks", "kv_cache_size_tokens"))
+    # Under data parallelism num_gpu_blocks is the engines' sum, unless the page shows it to be one engine's.
+    if blocks and size and not ("kv_cache_size_tokens" in config and stated in (None, blocks * size)):
+        blocks //= engines
+    if not blocks or not size:
+        reading.tier("device").capacity_tokens = stated
+        return
+    # V1, which has the engine label, keeps one block back and leaves it out of usage.
+    usable = reading.capacity_blocks["device"] = blocks - ("engine" in config)
+    reading.tier("device").capacity_tokens = usable * size if stated in (None, blocks * size) else stated
+
+
+def _offload(reading: Reading, page: Page) -> None:
+    host, config = reading.tier("host"), page.labels(HOST_CONFIG)
+    host.pinned_ratio = page.value(HOST_PINNED)
+    reading.mislead(
+        "vllm:kv_offload_cpu_cache_usage_perc",
+        host.pinned_ratio,
+        None,
+        "It is the share that transfers in flight hold, not the fill: a full, idle host cache reads 0.",
+    )
+    host.capacity_tokens = _number(config, "cpu_kv_cache_size_tokens")
+    host.capacity_bytes = _number(config, "cpu_kv_cache_size_bytes")
+    if chunks := _number(config, "cpu_num_chunks"):
+        reading.capacity_blocks["host"] = chunks
+
+    size, simple = _number(page.labels(CONFIG), "block_size"), page.labels(SIMPLE_CONFIG)
+    # V0's swap space reads 0 when there is none.
+    if (blocks := _number(page.labels(CONFIG), "num_cpu_blocks")) and page.samples(V0_SWAP):
+        host.pinned_ratio, host.capacity_tokens = page.value(V0_SWAP), size and blocks * size
+    if blocks := _number(simple, "capacity_blocks"):
+        lower = reading.tier("disk" if simple.get("backend") == "disk" else "host")
+        lower.pinned_ratio, lower.capacity_tokens = share(page.value(SIMPLE_USED), blocks), size and blocks * size
+
+    moved = [total for name in MOVED if (total := page.total(name)) is not None]
+    reading.residency.transfer_bytes = sum(moved) if moved else page.total(OLD_MOVED)
+
+
+def _hits(reading: Reading, page: Page) -> None:
+    rate = page.value(V0_HIT_RATE)
+    if page.labels(CONFIG).get("enable_prefix_caching") == "False" or rate == -1:
+        reading.prefix_cache.backend = "none"
+        off = "Start vLLM with --enable-prefix-caching."
+        reading.absent["prefix_hits"] = reading.absent["forecast"] = ("disabled", off)
+        return
+
+    queries = page.count(QUERIES)
+    by_tier: dict[HitTier, int] = {}
+    for name, tokens in page.totals(HITS_BY_TIER, "source").items():
+        tier = TIERS.get(name, "unknown")
+        # Every tier's series starts at 0, whether or not there is such a tier.
+        if tokens or tier == "device" or (tier == "host" and page.samples(HOST_PINNED)):
+            by_tier[tier] = by_tier.get(tier, 0) + tokens
+    reading.count_hits(HITS_BY_TIER, queries, by_tier)
+    if (local := page.count(HITS)) is not None:
+        # External queries are only the tokens that missed locally, so they are in QUERIES already.
+        reading.count_hits(HITS, queries, {"device": local, "unknown": page.count(EXTERNAL_HITS) or None})
+    # Alone on a page, the old names count blocks, unless they say otherwise.
+    unit = 1 if "tokens" in page.help(OLD_QUERIES) else _number(page.labels(CONFIG), "block_size")
+    old_queries, old_hits = page.value(OLD_QUERIES), page.value(OLD_HITS)
+    if unit and queries is None and old_queries is not None and old_hits is not None:
+        reading.count_hits(OLD_HITS, whole(old_queries * unit), {"device": whole(old_hits * unit)})
+
+    if _recounts_waiting_requests(reading, page):
+        reading.absent["prefix_hits"] = ("unreliable", "This vLLM counts a waiting request at every step: upgrade it.")
+    elif not reading.hit_counts:
+        reading.absent["prefix_hits"] = (
+            "unsupported",
+            "This vLLM has no token counters for its prefix cache: upgrade it.",
+        )
+
+
+def _recounts_waiting_requests(reading: Reading, page: Page) -> bool:
+    prompt = page.count(PROMPT_TOKENS)
+    # In a release that counts hits by tier, a long prompt that is still in prefill looks the same, and is sound.
+    prefilling = bool(page.samples(HITS_BY_TIER) and reading.schedule.active_seqs)
+    if prompt is None or not reading.hit_counts or reading.schedule.waiting_seqs or prefilling:
+        return False
+    return reading.hit_counts[0].queries > max(2 * prompt, prompt + 10_000)
+
+
+ADAPTER = Adapter("vllm", "vllm_", FAMILIES, read)

@@ -1,0 +1,95 @@
+"""The blocks in one medium of one publisher."""
+
+from bisect import bisect_left
+from collections import Counter
+from typing import get_args
+
+from ...reports import Histogram
+from ...reports.types import Bound, Tier
+
+_BOUNDS: tuple[Bound, ...] = get_args(Bound)
+_SECONDS = [float(bound) for bound in _BOUNDS]
+_MAX_LIFETIME = 10 * 365 * 86400
+_TIERS: dict[str, Tier] = {
+    "gpu": "device",
+    "cpu": "host",
+    "cpu_pinned": "host",
+    "fs": "disk",
+    "disk": "disk",
+    "storage": "disk",
+    "obj": "remote",
+    "external": "remote",
+}
+
+
+def tier_of(medium: str, locality: str | None) -> Tier | None:
+    tier = _TIERS.get(medium)
+    return "remote" if tier == "disk" and (locality or "").lower() == "remote" else tier
+
+
+class Traffic:
+    """One tier's counters. They outlive gaps, clears and engine restarts."""
+
+    def __init__(self) -> None:
+        self.stored = 0
+        self.removed = 0
+        self._lifetimes = [0] * (len(_BOUNDS) + 1)
+        self._seconds = 0.0
+
+    def lived(self, seconds: float, blocks: int) -> None:
+        if 0 <= seconds <= _MAX_LIFETIME:  # Else the engine's clock was stepped.
+            self._lifetimes[bisect_left(_SECONDS, seconds)] += blocks
+            self._seconds += seconds * blocks
+
+    def lifetimes(self) -> Histogram:
+        buckets = {bound: sum(self._lifetimes[: position + 1]) for position, bound in enumerate(_BOUNDS)}
+        return Histogram(buckets=buckets, count=sum(self._lifetimes), sum=self._seconds)
+
+
+class Pool:
+    """When each block was stored. With ``counts_copies``, a block stored twice is there until it is removed twice."""
+
+    def __init__(self, tier: Tier | None, counts_copies: bool) -> None:
+        self.tier = tier
+        self.counts_copies = counts_copies
+        self.block_tokens = 0
+        self.clear()
+
+    def __len__(self) -> int:
+        return len(self.blocks) + self._spare
+
+    def clear(self) -> None:
+        self.blocks: dict[int, float] = {}
+        self.forget_copies()
+
+    def forget_copies(self) -> None:
+        self._copies: Counter[int] = Counter()
+        self._spare = 0
+
+    def store(self, keys: list[int], time: float) -> None:
+        blocks = self.blocks
+        for key in keys:
+            if key not in blocks:
+                blocks[key] = time
+            elif self.counts_copies:
+                self._copies[key] += 1
+                self._spare += 1
+
+    def remove(self, keys: list[int], time: float, traffic: Traffic | None) -> list[int]:
+        """Returns the blocks that are now gone, with those that were stored before tracking began."""
+        if self._spare:
+            keys = [key for key in keys if key not in self._copies or not self._remove_copy(key)]
+        pop = self.blocks.pop
+        times = [pop(key, None) for key in keys]
+        if traffic:
+            for stored, blocks in Counter(times).items():
+                if stored is not None:
+                    traffic.lived(time - stored, blocks)
+        return keys
+
+    def _remove_copy(self, key: int) -> bool:
+        self._spare -= 1
+        self._copies[key] -= 1
+        if not self._copies[key]:
+            del self._copies[key]
+        return True

@@ -1,0 +1,207 @@
+"""One publisher's cache, as its events describe it, and how much of that is known for sure."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...forecast.evictions import SCALES, EvictedBlocks
+from ...reports.types import Tier
+from .pool import Pool, Traffic, tier_of
+from .wire import Cleared, Hash, Message, Removed, Stored, Unreadable
+
+# Work is handed back to the event loop after about this many blocks.
+SLICE = 2048
+MAX_POOLS = 16
+# The largest prime below 2^60. An int of 60 bits takes 32 bytes in CPython, and one of 64 bits takes 48.
+_MODULUS = 2**60 - 93
+_MANY = 2
+
+
+class _Change(NamedTuple):
+    stored: bool
+    pool: Pool
+    keys: list[int]
+
+
+def _keys(hashes: list[Hash], group: int | None) -> list[int]:
+    """Hybrid models repeat a hash in each cache group, where it is another block."""
+    salt = (group or 0) * 0x9E3779B97F4A7C15
+    numbers = (each % 2**64 if isinstance(each, int) else int.from_bytes(each) for each in hashes)
+    return [(number + salt) % _MODULUS for number in numbers]
+
+
+class Tracker:
+    """The blocks held are always ones that really are cached; ``knows`` says whether they are all of them."""
+
+    def __init__(self, max_blocks: int) -> None:
+        self.max_blocks = max_blocks
+        self.device = Pool("device", counts_copies=True)
+        self.pools: dict[tuple[str, str | None, str | None], Pool] = {}
+        self.traffic: dict[Tier | None, Traffic] = {"device": Traffic()}
+        self.evicted = EvictedBlocks()
+        self.grouped = False
+        self.overflowed = False
+        self.reloaded_tokens = 0
+        self.gaps = 0
+        self.malformed = 0
+        # Told from the engine's page.
+        self.capacity: int | None = None
+        self.first_may_be_one = False
+        # Changes whenever the events stop describing all that happened since they were last looked at.
+        self.epoch = 0
+        self.runs = 0
+        self.next: int | None = None
+        self.time = 0.0
+        self._counted_to = 0
+        self._missed = _MANY
+        self._recovered: set[Tier | None] = set()
+
+    def __len__(self) -> int:
+        return self._resident() + len(self.evicted.stack)
+
+    @property
+    def from_origin(self) -> bool:
+        """SGLang's batch 0 goes out at start-up, before anyone can have subscribed, and stores nothing."""
+        return self._missed <= self.first_may_be_one
+
+    def knows(self, tier: Tier) -> bool:
+        return self.from_origin or tier in self._recovered
+
+    def recover(self, tier: Tier) -> None:
+        self._recovered.add(tier)
+
+    def restart(self) -> None:
+        """The next batch is of a new run of the engine."""
+        self._forget()
+        self.runs += 1
+        self.next, self._counted_to = None, 0
+
+    def rewind(self) -> None:
+        """This run's batches are about to come again, from its first."""
+        self._forget()
+        self.next = None
+
+    def apply(self, message: Message, history: bool = False) -> Iterator[None]:
+        """Take the next batch, yielding between slices. ``history`` is a replay of the time before tracking began."""
+        if self.next is None:
+            self._missed = min(message.sequence, _MANY)
+            self.epoch += history
+        elif message.sequence != self.next:
+            self._lose()
+        self.next, self.time = message.sequence + 1, message.time
+        # A whole history restores the totals from before a sidecar restart. Part of one would read as a burst.
+        counted = message.sequence >= self._counted_to and (not history or self._missed < _MANY)
+        self._counted_to = max(self._counted_to, self.next)
+
+        # Depths are those from before the batch, so all of it is weighed before any of it takes effect.
+        changes: list[_Change | Cleared | Unreadable] = []
+        for number, event in enumerate(message.events(), 1):
+            if isinstance(event, Stored | Removed):
+                yield from self._weigh(event, changes)
+            else:
+                changes.append(event)
+            if not number % 64:
+                yield
+        done = 0
+        for change in changes:
+            if self.next is None:  # Between two slices, a page showed that the engine has restarted.
+                return
+            if isinstance(change, _Change):
+                self._change(change, message.time, counted)
+                done += len(change.keys)
+            elif isinstance(change, Cleared):
+                self._clear()
+            else:
+                self.malformed += 1
+                if change.changed_blocks:
+                    self._lose()
+            if (done := done + 8) >= SLICE:
+                done = 0
+                yield
+
+    def _weigh(self, event: Stored | Removed, changes: list[_Change | Cleared | Unreadable]) -> Iterator[None]:
+        pool = self._pool(event)
+        if pool is None:
+            changes.append(Unreadable(changed_blocks=True))
+            return
+        self.grouped |= bool(event.group_idx)
+        parent = None
+        if isinstance(event, Stored):
+            pool.block_tokens = event.block_size or pool.block_tokens
+            parent = None if event.parent_block_hash is None else _keys([event.parent_block_hash], None)[0]
+        for start in range(0, len(event.block_hashes), SLICE):
+            if start:
+                yield
+            keys = _keys(event.block_hashes[start : start + SLICE], event.group_idx)
+            changes.append(_Change(isinstance(event, Stored), pool, keys))
+            if isinstance(event, Stored) and pool is self.device:
+                self._weigh_store(keys, parent)
+                parent = keys[-1]
+
+    def _weigh_store(self, keys: list[int], parent: int | None) -> None:
+        computed = uncached = [key for key in keys if key not in self.device.blocks]
+        for pool in self.pools.values():
+            computed = [key for key in computed if key not in pool.blocks]
+        # A block that came up from a lower tier is among the engine's hits already.
+        self.reloaded_tokens += (len(uncached) - len(computed)) * self.device.block_tokens
+        if self.capacity:
+            self.evicted.recomputed(computed, parent, self.device.block_tokens, self.capacity)
+        elif computed and self.evicted.stack.depth(computed[0]):
+            self.epoch += 1
+
+    def _pool(self, event: Stored | Removed) -> Pool | None:
+        medium = (event.medium or "gpu").lower()
+        if medium == "gpu":
+            return self.device
+        key = (medium, event.locality, event.ownership)
+        if key not in self.pools and len(self.pools) < MAX_POOLS:
+            pool = self.pools[key] = Pool(tier_of(medium, event.locality), counts_copies=False)
+            self.traffic.setdefault(pool.tier, Traffic())
+        return self.pools.get(key)
+
+    def _change(self, change: _Change, time: float, counted: bool) -> None:
+        stored, pool, keys = change
+        traffic = self.traffic[pool.tier] if counted else None
+        stack = self.evicted.stack
+        if stored:
+            pool.store(keys, time)
+            if pool is self.device:
+                stack.remove_all(keys)
+            gone = []
+        else:
+            gone = pool.remove(keys, time, traffic)
+        if traffic and stored:
+            traffic.stored += len(keys)
+        elif traffic:
+            traffic.removed += len(keys)
+
+        room = self.max_blocks - self._resident()
+        if room < 0:
+            self.overflowed = True
+            self._lose()
+            return
+        stack.resize(min(room, (SCALES[-1] - 1) * self.capacity) if self.capacity else room)
+        if pool is self.device:
+            stack.push_all(gone)
+
+    def _resident(self) -> int:
+        return len(self.device.blocks) + sum(len(pool.blocks) for pool in self.pools.values())
+
+    def _clear(self) -> None:
+        """vLLM's clear is its device pool's alone. SGLang's, known by its name for the medium, empties the host too."""
+        self.evicted.clear()
+        for pool in (self.device, *(pool for key, pool in self.pools.items() if key[0] == "cpu_pinned")):
+            pool.clear()
+            self._recovered.add(pool.tier)
+
+    def _lose(self) -> None:
+        self._forget()
+        self.gaps += 1
+        self.epoch += 1
+
+    def _forget(self) -> None:
+        """Any block may have been removed unseen, so none is kept."""
+        self._missed = _MANY
+        self._recovered.clear()
+        self.evicted.clear()
+        for pool in (self.device, *self.pools.values()):
+            pool.clear()

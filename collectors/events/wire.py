@@ -1,0 +1,151 @@
+"""Decoding a KV event message.
+
+Events carry prompts as token ids, with salts and session ids. No type here has a field for them: the decoder steps over
+their bytes, and no error from here quotes any of a message.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+MAX_MESSAGE_BYTES = 16 * 2**20
+MAX_EVENTS = 2**18
+MAX_HASHES = 2**20
+MAX_RANK = 1023
+END_OF_REPLAY = b"\xff" * 8
+
+Hash = int | bytes
+_Hashes = Annotated[list[Hash], Meta(max_length=MAX_HASHES)]
+_Word = Annotated[str, Meta(max_length=64)]
+
+
+class MalformedError(ValueError):
+    pass
+
+
+class Stored(Struct, tag="BlockStored", gc=False):
+    block_hashes: _Hashes = []
+    parent_block_hash: Hash | None = None
+    block_size: Annotated[int, Meta(ge=0, le=2**20)] | None = None
+    medium: _Word | None = None
+    group_idx: int | None = None
+    locality: _Word | None = None
+    ownership: _Word | None = None
+
+
+class Removed(Struct, tag="BlockRemoved", gc=False):
+    block_hashes: _Hashes = []
+    medium: _Word | None = None
+    group_idx: int | None = None
+    locality: _Word | None = None
+    ownership: _Word | None = None
+
+
+class Cleared(Struct, tag="AllBlocksCleared"):
+    pass
+
+
+class Unreadable(Struct):
+    """An event that was skipped. If it ``changed_blocks``, what the cache holds is no longer known."""
+
+    changed_blocks: bool
+
+
+class _StoredArray(Struct, tag="BlockStored", array_like=True, gc=False):
+    block_hashes: _Hashes = []
+    parent_block_hash: Hash | None = None
+    skipped_tokens: Raw = Raw()
+    block_size: Annotated[int, Meta(ge=0, le=2**20)] | None = None
+    skipped_lora_id: Raw = Raw()
+    medium: _Word | None = None
+    skipped_lora_name_or_salt: Raw = Raw()
+    skipped_extra_keys: Raw = Raw()
+    group_idx: int | None = None
+
+
+class _RemovedArray(Struct, tag="BlockRemoved", array_like=True, gc=False):
+    block_hashes: _Hashes = []
+    medium: _Word | None = None
+    group_idx: int | None = None
+
+
+class _ClearedArray(Struct, tag="AllBlocksCleared", array_like=True):
+    pass
+
+
+class _Typed(Struct):
+    type: str
+
+
+class _TypedArray(Struct, array_like=True):
+    type: str
+
+
+class _Batch(Struct, array_like=True):
+    time: float
+    events: Annotated[list[Raw], Meta(max_length=MAX_EVENTS)]
+    rank: Annotated[int, Meta(ge=0, le=MAX_RANK)] | None = None
+
+
+Event = Stored | Removed | Cleared | Unreadable
+
+_ERRORS = (msgspec.DecodeError, ValueError, RecursionError)
+_ARRAY_MARKS = frozenset((*range(0x90, 0xA0), 0xDC, 0xDD))
+_KNOWN = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
+_batch = msgspec.msgpack.Decoder(_Batch).decode
+_as_map: Any = msgspec.msgpack.Decoder(Stored | Removed | Cleared).decode
+_as_array: Any = msgspec.msgpack.Decoder(_StoredArray | _RemovedArray | _ClearedArray).decode
+
+
+class Message(NamedTuple):
+    sequence: int
+    time: float
+    rank: int | None
+    raw_events: list[Raw]
+
+    def events(self) -> Iterator[Event]:
+        """Decoded one at a time, less those of a type that is not known."""
+        hashes = 0
+        for raw in self.raw_events:
+            event = _event(raw)
+            if isinstance(event, Stored | Removed) and (hashes := hashes + len(event.block_hashes)) > MAX_HASHES:
+                yield Unreadable(changed_blocks=True)
+                return
+            if event is not None:
+                yield event
+
+
+def decode_message(frames: Sequence[bytes]) -> Message:
+    """The sequence number and the batch are the last two frames, live and in both shapes of a replay."""
+    if len(frames) < 2 or len(frames[-2]) != 8:
+        raise MalformedError("it has no 8-byte sequence number")
+    try:
+        batch = _batch(frames[-1])
+    except _ERRORS:
+        raise MalformedError("its payload is not a MessagePack batch of events") from None
+    if not math.isfinite(batch.time):
+        raise MalformedError("its timestamp is not a number")
+    return Message(int.from_bytes(frames[-2]), batch.time, batch.rank, batch.events)
+
+
+def _event(raw: Raw) -> Event | None:
+    is_array = memoryview(raw)[0] in _ARRAY_MARKS
+    try:
+        event: Event | _StoredArray | _RemovedArray | _ClearedArray = _as_array(raw) if is_array else _as_map(raw)
+    except _ERRORS:
+        try:
+            typed: Any = msgspec.msgpack.decode(raw, type=_TypedArray if is_array else _Typed)
+        except _ERRORS:
+            return Unreadable(changed_blocks=False)
+        return Unreadable(changed_blocks=True) if typed.type in _KNOWN else None
+    match event:
+        case _StoredArray():
+            return Stored(event.block_hashes, event.parent_block_hash, event.block_size, event.medium, event.group_idx)
+        case _RemovedArray():
+            return Removed(event.block_hashes, event.medium, event.group_idx)
+        case _ClearedArray():
+            return Cleared()
+    return event

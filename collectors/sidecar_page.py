@@ -1,0 +1,63 @@
+"""A sidecar's own page, read back into sources, through the table that made it."""
+
+from typing import Any
+
+import msgspec
+
+from ..reports import ReportError, decode
+from ..reports.types import Reason
+from .model import Snapshot, Source
+from .page import Page, PageError, parse_page
+from .table import BUILD_INFO, GPU_ROWS, SIGNAL_ABSENT, SOURCE_INFO, SOURCE_ROWS, SOURCE_UP, Row
+
+_ROWS = [row for row in SOURCE_ROWS if row.metric.type != "histogram"]
+_FAMILIES = frozenset({SOURCE_INFO.name, SIGNAL_ABSENT.name, *(row.metric.name for row in (*_ROWS, *GPU_ROWS))})
+_IDENTITY = ("source", "model", "dp_rank")
+
+
+def is_sidecar(page: Page) -> bool:
+    return BUILD_INFO.name in page.names or SOURCE_UP.name in page.names
+
+
+def read_sidecar_page(text: str) -> Snapshot:
+    page = parse_page(text, _FAMILIES)
+    reports: dict[tuple[str | None, ...], dict[str, Any]] = {}
+
+    def report_of(labels: dict[str, str]) -> dict[str, Any]:
+        names = {name: labels.get(name) for name in _IDENTITY}
+        return reports.setdefault(tuple(names.values()), names)
+
+    up = set()
+    for sample in page.samples(SOURCE_INFO.name):
+        labels = sample.labels
+        report_of(labels).update(backend=labels.get("backend"), version=labels.get("version"))
+        report_of(labels)["prefix_cache"] = {"backend": labels.get("prefix_cache_backend")}
+        up.add(tuple(labels.get(name) for name in _IDENTITY))
+    for sample in page.samples(SIGNAL_ABSENT.name):
+        report_of(sample.labels).setdefault("absent", {})[sample.labels.get("signal", "")] = sample.labels.get("reason")
+    for row in _ROWS:
+        for sample in page.samples(row.metric.name):
+            if row.labels.pairs.items() <= sample.labels.items():
+                _put(report_of(sample.labels), row, sample.labels, sample.value)
+    cards: dict[str, Any] = {"source": "cards"}
+    for row in GPU_ROWS:
+        for sample in page.samples(row.metric.name):
+            _put(cards, row, sample.labels, sample.value)
+
+    try:
+        sources = []
+        for identity, fields in reports.items():
+            report = decode(msgspec.json.encode(fields)).report
+            reasons: list[Reason] = [*(report.absent or {}).values(), "not_reported"]
+            down = None if identity in up else reasons[0]
+            sources.append(Source(report, down=down))
+        return Snapshot(sources, decode(msgspec.json.encode(cards)).report.gpus or "not_reported")
+    except ReportError as error:
+        raise PageError(f"it is not as a sidecar writes it ({error})") from None
+
+
+def _put(report: dict[str, Any], row: Row, labels: dict[str, str], value: float) -> None:
+    *parents, name = (labels.get(row.key or "", "") if step == "*" else step for step in row.path)
+    for parent in parents:
+        report = report.setdefault(parent, {})
+    report[name] = value

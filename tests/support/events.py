@@ -1,0 +1,82 @@
+"""An engine's side of KV events: real ZeroMQ sockets on loopback."""
+
+import base64
+import json
+import threading
+
+import msgspec
+import zmq
+
+from tests.support.upstream import CAPTURES
+
+
+def recorded(folder):
+    lines = (CAPTURES / folder / "kv-events.jsonl").read_text().splitlines()
+    return [[base64.b64decode(frame) for frame in json.loads(line)["frames"]] for line in lines]
+
+
+def stored(*hashes, medium="GPU", parent=None, size=16, **more):
+    fields = {"block_hashes": hashes, "parent_block_hash": parent, "token_ids": [], "block_size": size}
+    return {"type": "BlockStored", **fields, "lora_id": None, "medium": medium, **more}
+
+
+def removed(*hashes, medium="GPU", **more):
+    return {"type": "BlockRemoved", "block_hashes": hashes, "medium": medium, **more}
+
+
+CLEARED = {"type": "AllBlocksCleared"}
+
+
+def batch(sequence, *events, time=None, rank=0):
+    payload = [1000.0 + sequence if time is None else time, events, rank]
+    return [b"kv-events", sequence.to_bytes(8), msgspec.msgpack.encode(payload)]
+
+
+class Publisher:
+    """``history`` is what the replay socket can send. Old releases leave the topic out of its replies."""
+
+    def __init__(self, endpoint="tcp://127.0.0.1:*", connect=False, replay_topic=True):
+        self._context = zmq.Context()
+        # An XPUB is a PUB that can tell when its subscriber is there.
+        self._live = self._context.socket(zmq.XPUB)
+        self._live.sndhwm = 0
+        self._live.xpub_verbose = 1
+        (self._live.connect if connect else self._live.bind)(endpoint)
+        self.endpoint = self._live.last_endpoint.decode()
+        self._router = self._context.socket(zmq.ROUTER)
+        self._router.bind("tcp://127.0.0.1:*")
+        self.replay = self._router.last_endpoint.decode()
+        self.history = []
+        self.answers = True
+        self._topic = replay_topic
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._serve_replays)
+        self._thread.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._closing.set()
+        self._thread.join()
+        self._context.destroy(linger=0)
+
+    def wait_for_subscriber(self):
+        while True:
+            assert self._live.poll(30_000), "nobody subscribed"
+            if self._live.recv().startswith(b"\1"):
+                return
+
+    def send(self, *messages):
+        for frames in messages:
+            self.history.append(frames)
+            self._live.send_multipart(frames)
+
+    def _serve_replays(self):
+        while not self._closing.is_set():
+            if not self._router.poll(20):
+                continue
+            client, _, start = self._router.recv_multipart()
+            kept = [frames for frames in list(self.history) if len(frames) == 3 and frames[1] >= start]
+            for topic, *rest in [*kept, [b"", b"\xff" * 8, b""]] if self.answers else []:
+                self._router.send_multipart([client, b"", *[topic] * self._topic, *rest])
