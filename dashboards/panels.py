@@ -144,13 +144,15 @@ def build(name: str, description: str, rows: Mapping[str, Sequence[Sequence[Pane
 
 
 def _finish(board: dict[str, Any]) -> dict[str, Any]:
-    """Numbers the panels, and drops the SDK's defaults that Grafana's schema does not have."""
+    """Numbers the panels, and drops defaults of the SDK that Grafana's schema lacks or that would hide the links."""
     for index, panel in enumerate(board["panels"], 1):
         panel["id"] = index
         panel.get("options", {}).pop("footer", None)
     for variable in board["templating"]["list"]:
         for key in ("auto", "auto_count", "auto_min"):
             variable.pop(key, None)
+    for link in board["links"]:
+        del link["placement"]
     return board
 
 
