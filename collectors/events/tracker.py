@@ -179,7 +179,8 @@ class Tracker:
             self.overflowed = True
             self._lose()
             return
-        stack.resize(min(room, (SCALES[-1] - 1) * self.capacity) if self.capacity else room)
+        # One capacity deeper than the largest scale needs: a batch's evictions come before its returns leave the stack.
+        stack.resize(min(room, SCALES[-1] * self.capacity) if self.capacity else room)
         if pool is self.device:
             stack.push_all(gone)
 

@@ -80,3 +80,18 @@ class Publisher:
             kept = [frames for frames in list(self.history) if len(frames) == 3 and frames[1] >= start]
             for topic, *rest in [*kept, [b"", b"\xff" * 8, b""]] if self.answers else []:
                 self._router.send_multipart([client, b"", *[topic] * self._topic, *rest])
+
+
+def vllm_page(blocks=100, queries=1000, hits=0, external=0, preemptions=0, ranks=1):
+    """An idle vLLM whose every rank has that many usable blocks of 16 tokens."""
+    config = f'block_size="16",num_gpu_blocks="{blocks + 1}",kv_cache_size_tokens="{16 * (blocks + 1)}"'
+    figures = {
+        "kv_cache_usage_perc": 0,
+        "num_requests_waiting": 0,
+        "num_preemptions_total": preemptions,
+        "prefix_cache_queries_total": queries,
+        "prefix_cache_hits_total": hits,
+        "external_prefix_cache_hits_total": external,
+    }
+    lines = [f'vllm:{name}{{engine="{rank}"}} {value}\n' for name, value in figures.items() for rank in range(ranks)]
+    return "".join(lines + [f'vllm:cache_config_info{{{config},engine="{rank}"}} 1\n' for rank in range(ranks)])

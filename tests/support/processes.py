@@ -1,5 +1,6 @@
 """Starting real programs, and waiting for them."""
 
+import contextlib
 import socket
 import subprocess
 import tempfile
@@ -18,6 +19,14 @@ def wait_for(probe, timeout=30, what=None):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def closed_port():
+    """A port that refuses connections, and that nothing else can take meanwhile."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
 
 
 class Process:

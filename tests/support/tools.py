@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -9,6 +10,13 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 KVGAUGE = str(Path(sys.executable).with_name("kvgauge"))
+
+
+def run(*arguments, **options):
+    """``kvgauge`` as a user runs it. No input may end in a traceback."""
+    result = subprocess.run([KVGAUGE, *map(str, arguments)], capture_output=True, encoding="utf-8", **options)
+    assert "Traceback" not in result.stderr, result.stderr
+    return result
 
 
 def missing(reason):

@@ -1,0 +1,91 @@
+import json
+
+import pytest
+
+from tests.support.processes import closed_port
+from tests.support.sidecar import Sidecar
+from tests.support.tools import run
+from tests.support.upstream import CAPTURES, FakeEngine, capture
+
+SGLANG = CAPTURES / "sglang-1.0.1/metrics-5-after-pressure.txt"
+
+
+def diagnosis(target, *flags):
+    result = run("doctor", target, "--json", *flags)
+    assert result.returncode == 0, result.stderr
+    [found] = json.loads(result.stdout)["sources"]
+    return found
+
+
+def test_it_prints_values_reasons_fixes_and_misleading_figures():
+    text = " ".join(run("doctor", SGLANG).stdout.split())
+    assert text.startswith("engine: sglang")
+    assert "prefix_hits 37% of 9,075 tokens" in text
+    assert "forecast absent (disabled). It is switched off. Start SGLang with --kv-events-config" in text
+    assert "sglang:cache_hit_rate says 0; the true value is 0.3702." in text
+
+
+def test_an_engine_its_sidecar_and_their_saved_pages_agree(tmp_path):
+    with FakeEngine().show("sglang-1.0.1", "5-after-pressure") as engine:
+        with Sidecar(f"--upstream=engine={engine.url}") as sidecar:
+            saved = tmp_path / "sidecar.txt"
+            saved.write_text(sidecar.get("/metrics").text)
+            direct, through = diagnosis(engine.base), diagnosis(sidecar.web)
+            status_page = sidecar.get("/").text
+        assert diagnosis(engine.url) == direct
+
+    def values(found):
+        return {name: (each["value"], each["reason"]) for name, each in found["signals"].items() if name != "gpu"}
+
+    assert values(direct) == values(through) == values(diagnosis(saved)) == values(diagnosis(SGLANG))
+    assert values(direct)["prefix_hits"] == (3360 / 9075, None)
+    assert direct["prefix_cache_backend"] == through["prefix_cache_backend"] == "radix"
+    assert direct["misleading"] == through["misleading"] != []
+    assert direct["signals"]["forecast"]["fix"] in status_page
+    assert direct["misleading"][0]["why"] in status_page
+
+
+def test_tensorrt_llms_json_page_is_never_read():
+    with FakeEngine("[]") as engine:
+        engine.routes["/prometheus/metrics"] = "trtllm_kv_cache_utilization 0.5\n"
+        assert diagnosis(engine.base)["signals"]["usage"]["value"] == 0.5
+        assert engine.asked("/metrics") == []
+
+
+def test_require_is_a_deployment_check():
+    assert run("doctor", SGLANG, "--require", "usage", "--require", "prefix_hits").returncode == 0
+    result = run("doctor", SGLANG, "--require", "forecast", "--json")
+    assert (result.returncode, len(json.loads(result.stdout)["sources"])) == (1, 1)
+    assert "forecast of engine (disabled)" in result.stderr
+    with Sidecar() as sidecar:
+        assert "there is no source" in run("doctor", sidecar.web, "--require", "usage").stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_page_as_people_save_it(tmp_path, encoding):
+    saved = tmp_path / "page.txt"
+    saved.write_text("\n" + SGLANG.read_text().replace("\n", "\n\n").rstrip(), encoding, newline="\r\n")
+    assert diagnosis(saved) == diagnosis(SGLANG)
+
+
+def test_a_models_name_cannot_steer_the_terminal(tmp_path):
+    saved = tmp_path / "page.txt"
+    saved.write_text(capture("vllm-0.32.0", "0-fresh").replace('model_name="', 'model_name="\x1b[2J缓存'))
+    assert r"model \x1b[2J缓存" in run("doctor", saved).stdout
+
+
+def test_what_cannot_be_read_is_named(tmp_path):
+    (tmp_path / "page.html").write_text("<html>")
+    with closed_port() as port:
+        for target, message in [
+            ("nowhere.txt", "No such file"),
+            (tmp_path, "Is a directory"),
+            ("page.html", "HTML"),
+            (f"127.0.0.1:{port}", "begin with http://"),
+            (f"http://127.0.0.1:{port}", "connection refused"),
+            (f"ftp://127.0.0.1:{port}", "must read like http://"),
+        ]:
+            result = run("doctor", target, "--json", cwd=tmp_path)
+            assert result.returncode == 1
+            assert message in result.stderr
+            assert message in json.loads(result.stdout)["error"]

@@ -1,0 +1,27 @@
+"""An engine's page in, the scrape that it gives out, with no socket between."""
+
+from kvgauge.collectors.exposition import render
+from kvgauge.collectors.model import Snapshot
+from kvgauge.collectors.samples import COLLECTORS
+from kvgauge.collectors.upstream import History, parse
+from tests.support.web import Page
+
+QUERIES, HITS = "kvcache_prefix_query_tokens_total", "kvcache_prefix_hit_tokens_total"
+USAGE, PINNED, RESIDENT = "kvcache_usage_ratio", "kvcache_tier_pinned_ratio", "kvcache_tier_resident_ratio"
+CAPACITY = "kvcache_tier_capacity_tokens"
+
+
+def page_of(sources):
+    samples = [sample for collect in COLLECTORS.values() for sample in collect(Snapshot(sources))]
+    page = Page(b"".join(render(samples, openmetrics=False)).decode())
+    page.sources = sources
+    return page
+
+
+def scrape(text, history=None, join=None, **extras):
+    lines = "".join(f"{line.strip()}\n" for line in text.strip().splitlines())
+    return page_of((history or History("main")).sources(parse(lines), extras, None, join))
+
+
+def hit_ratios(page, **labels):
+    return {tier: hits / page.value(QUERIES, **labels) for tier, hits in page.by("tier", HITS, **labels).items()}
