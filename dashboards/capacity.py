@@ -8,7 +8,10 @@ from .scopes import GRAPH, NOW
 
 _HITS, _QUERIES = "kvcache_forecast_hit_tokens_total", "kvcache_forecast_query_tokens_total"
 _RANGE = replace(NOW, window="$__range")
-_ASSUMES = " It assumes LRU eviction, and the same traffic and routing."
+_ASSUMES = (
+    " It assumes LRU eviction, and the same traffic and routing."
+    " A size shows only if every chosen source that has a forecast has it."
+)
 
 
 def _forecast(scope: Scope, *matchers: str) -> str:
@@ -17,6 +20,12 @@ def _forecast(scope: Scope, *matchers: str) -> str:
     lookups = f"{scope.rate(_QUERIES)} * ignoring (scale) group_right () {scales}"
     hits = f"{scope.rate(_HITS, *matchers)} and ignoring (scale) {scope.series(_QUERIES)}"
     return ratio(total(hits, "scale"), total(lookups, "scale"))
+
+
+def _comparable(scope: Scope, *matchers: str) -> str:
+    """Only the scales that every forecasting source has. Else half the size could seem to beat the whole."""
+    having, forecasting = total(scope.series(_HITS, *matchers), "scale", "count"), scope.series(_QUERIES)
+    return f"{_forecast(scope, *matchers)}\nand ({having} == scalar(count({forecasting})))"
 
 
 def _measured(scope: Scope) -> str:
@@ -28,7 +37,8 @@ def _measured(scope: Scope) -> str:
 def _at(scale: str, title: str) -> Panel:
     smaller = " KV events cannot show this for a smaller cache." if float(scale) < 1 else ""
     description = f"The hit ratio that a cache {scale} times as large would have had over the time shown."
-    return number(title, description + _ASSUMES + smaller, RATIO, _forecast(_RANGE, f'scale="{scale}"'), empty=IDLE)
+    query = _comparable(_RANGE, f'scale="{scale}"')
+    return number(title, description + _ASSUMES + smaller, RATIO, query, empty=IDLE)
 
 
 def _lifetime(quantile: float) -> str:
@@ -58,7 +68,7 @@ def capacity() -> str:
             "Hit ratio at each size",
             "When would more memory have paid? Where the lines meet, it buys nothing." + _ASSUMES,
             RATIO,
-            {"measured": _measured(GRAPH), "{{scale}}x": _forecast(GRAPH)},
+            {"measured": _measured(GRAPH), "{{scale}}x": _comparable(GRAPH)},
             empty=IDLE,
         ),
         graph(

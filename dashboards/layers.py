@@ -23,7 +23,7 @@ def _column(title: str, unit: str, name: str, *matchers: str, how: str = "sum") 
 
 
 def _table(title: str, description: str, *columns: Column) -> list[Panel]:
-    return [listing(title, description, ("model", "layer"), *columns, sort="layer", height=10)]
+    return [listing(title, description, ("model", "layer"), *columns, sort="layer")]
 
 
 def layers() -> str:
@@ -57,6 +57,7 @@ def layers() -> str:
             "Which layers does inference wait for? The share of a source's time, for the source that waits longest.",
             RATIO,
             {_LEGEND: total(_GRAPH.rate("kvcache_layer_transfer_wait_seconds_total"), _EACH, "max")},
+            top=0.01,
         ),
         graph(
             "Bytes moved",
@@ -71,8 +72,8 @@ def layers() -> str:
         *(_column(tier, BYTES, "tier_bytes", f'tier="{tier}"') for tier in _TIERS),
         *(_column(f"{tier} blocks", COUNT, "tier_blocks", f'tier="{tier}"') for tier in _TIERS),
         _column("tokens", COUNT, "logical_tokens"),
-        _column("sealed blocks", COUNT, "sealed_blocks"),
-        _column("protected blocks", COUNT, "protected_blocks"),
+        _column("sealed", COUNT, "sealed_blocks"),
+        _column("protected", COUNT, "protected_blocks"),
         _column("tails", BYTES, "mutable_tail_bytes"),
     )
     transfers = _table(

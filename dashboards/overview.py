@@ -77,7 +77,8 @@ def overview() -> str:
         ),
         number(
             "Sidecars down",
-            "Sidecars that Prometheus cannot scrape. Their sources count as neither up nor down.",
+            "Sidecars that Prometheus cannot scrape, whatever model or source is chosen. "
+            "Their sources count as neither up nor down.",
             COUNT,
             total(f"1 - {_SIDECARS}"),
             bad=True,
@@ -94,7 +95,8 @@ def overview() -> str:
     space = [
         graph(
             "Pinned beside resident",
-            "Is the device tier full of work, or only of reusable prefixes? The space between the lines can be freed.",
+            "Is the device tier full of work, or only of reusable prefixes? Each line is the mean of the sources "
+            "that report it; where those are the same, the space between the lines can be freed.",
             RATIO,
             {"pinned": GRAPH.fill(PINNED, "", _DEVICE), "resident": GRAPH.fill(RESIDENT, "", _DEVICE)},
         ),
@@ -171,6 +173,7 @@ def overview() -> str:
             ("signal", "reason", "source", "model"),
             Column("sources", COUNT, total(_ABSENT, "signal, reason, source, model", "count")),
             sort="signal",
+            empty="none, or not reported",
         ),
         graph(
             "Age of the last report",

@@ -20,9 +20,11 @@ IDLE = "idle or not reported"
 RATIO, BYTES, BYTE_RATE, COUNT, RATE, SECONDS = "percentunit", "bytes", "binBps", "short", "cps", "s"
 
 _TAG = "kvgauge"
-_WIDTH = 24
+_WIDTH, _HEIGHT = 24, 9
 _DATA_SOURCE = options.DataSourceRef(type_val="prometheus", uid="${datasource}")
-_TIER_COLORS = {"device": "blue", "host": "green", "disk": "orange", "remote": "purple"}
+_TIER_COLORS = {"device": "blue", "host": "green", "disk": "orange", "remote": "purple", "unknown": "yellow"}
+# Pods' names differ at their ends, which a column of the usual width cuts off.
+_COLUMN_PIXELS = {"pod": 340, "dp_rank": 100, "up": 80}
 
 
 class Column(NamedTuple):
@@ -53,13 +55,18 @@ def number(
     )
 
 
-def graph(title: str, description: str, unit: str, lines: Mapping[str, str], *, empty: str = NOT_REPORTED) -> Panel:
-    """``lines`` maps legends to queries. They are never stacked, since a stack draws a missing member as 0."""
+def graph(
+    title: str, description: str, unit: str, lines: Mapping[str, str], *, empty: str = NOT_REPORTED, top: float = 1
+) -> Panel:
+    """``lines`` maps legends to queries. They are never stacked, since a stack draws a missing member as 0.
+
+    A ratio's axis reaches at least ``top``.
+    """
     panel = (
         timeseries.Panel()
         .title(title)
         .description(description)
-        .height(8)
+        .height(_HEIGHT)
         .unit(unit)
         .no_value(empty)
         .span_nulls(False)
@@ -71,12 +78,13 @@ def graph(title: str, description: str, unit: str, lines: Mapping[str, str], *, 
         .tooltip(common.VizTooltipOptions().mode(options.TooltipDisplayMode.MULTI).sort(options.SortOrder.DESCENDING))
     )
     if unit == RATIO:
-        panel.axis_soft_max(1)
+        panel.axis_soft_max(top)
     for index, (legend, query) in enumerate(lines.items()):
         panel.with_target(_query(index, query).range().legend_format(legend))
     by_tier = [legend for legend in lines if "{{tier}}" in legend]
     if by_tier:
         # A tier has one colour on every panel, so a second query by tier differs by its dashes.
+        panel.color_scheme(dashboard.FieldColor().mode(model.FieldColorModeId.FIXED).fixed_color("text"))
         for tier, color in _TIER_COLORS.items():
             panel.override_by_regexp(f"/.*\\b{tier}\\b.*/", _properties(color={"mode": "fixed", "fixedColor": color}))
         for legend in by_tier[1:]:
@@ -85,7 +93,9 @@ def graph(title: str, description: str, unit: str, lines: Mapping[str, str], *, 
     return panel
 
 
-def listing(title: str, description: str, labels: Sequence[str], *columns: Column, sort: str, height: int = 8) -> Panel:
+def listing(
+    title: str, description: str, labels: Sequence[str], *columns: Column, sort: str, empty: str = NOT_REPORTED
+) -> Panel:
     """A table as of now: a row for each set of ``labels``, and a column for each query."""
     fields = ["Value"] if len(columns) == 1 else [f"Value #{letter}" for letter in ascii_uppercase[: len(columns)]]
     layout = {
@@ -93,12 +103,23 @@ def listing(title: str, description: str, labels: Sequence[str], *columns: Colum
         "indexByName": {name: index for index, name in enumerate([*labels, *fields])},
         "renameByName": {field: column.title for field, column in zip(fields, columns, strict=True)},
     }
-    panel = table.Panel().title(title).description(description).height(height).no_value(NOT_REPORTED).filterable(True)
+    panel = (
+        table.Panel()
+        .title(title)
+        .description(description)
+        .height(_HEIGHT)
+        .no_value(empty)
+        .filterable(True)
+        .min_width(100)
+    )
     for index, column in enumerate(columns):
         panel.with_target(_query(index, column.query).instant().format(PromQueryFormat.TABLE))
         panel.override_by_name(column.title, _properties(unit=column.unit))
     for label in labels:
         panel.override_by_name(label, _properties(noValue="-", unit="string"))
+    for name, width in _COLUMN_PIXELS.items():
+        if name in (*labels, *(column.title for column in columns)):
+            panel.override_by_name(name, _properties(**{"custom.width": width}))
     for name, settings in (("merge", {}), ("organize", layout), ("sortBy", {"sort": [{"field": sort}]})):
         panel.with_transformation(model.DataTransformerConfig(id_val=name, options=settings))
     return panel

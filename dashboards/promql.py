@@ -28,14 +28,10 @@ def ratio(part: str, whole: str) -> str:
 
 @dataclass(frozen=True)
 class Scope:
-    """Which series a query reads, and over what window it takes rates.
-
-    A rate outlives its counter by the length of the window. With ``current`` it ends when the counter does.
-    """
+    """Which series a query reads, and over what window it takes rates."""
 
     matchers: tuple[str, ...] = ()
     window: str = "5m"
-    current: bool = False
 
     def series(self, name: str, *matchers: str) -> str:
         if name not in _NAMES:
@@ -44,9 +40,9 @@ class Scope:
         return f"{name}{{{inside}}}" if inside else name
 
     def rate(self, name: str, *matchers: str) -> str:
+        """It ends when its counter does. A plain rate would go on for the length of the window, sinking to 0."""
         series = self.series(name, *matchers)
-        rate = f"rate({series}[{self.window}])"
-        return f"({rate} and {series})" if self.current else rate
+        return f"(rate({series}[{self.window}]) and {series})"
 
     def sum(self, name: str, by: str = "") -> str:
         """A gauge's total, or that of a counter's rate."""

@@ -7,15 +7,14 @@ import yaml
 from .promql import PINNED, RESIDENT, SOURCE, Scope, ratio
 
 _ALL = Scope()
-_CURRENT = Scope(current=True)
 _MODEL = "cluster, namespace, model"
 _QUERY_RATE = "model:kvcache_prefix_query_tokens:rate5m"
 _HIT_RATE = "model:kvcache_prefix_hit_tokens:rate5m"
 _HIT_RATIO = "model:kvcache_prefix_hit_tokens:ratio_rate5m"
 
 _RECORDS = {
-    _QUERY_RATE: _CURRENT.queries(_MODEL),
-    _HIT_RATE: _CURRENT.hits(_MODEL),
+    _QUERY_RATE: _ALL.queries(_MODEL),
+    _HIT_RATE: _ALL.hits(_MODEL),
     _HIT_RATIO: ratio(_HIT_RATE, _QUERY_RATE),
     f"model_tier:{PINNED}:avg": _ALL.fill(PINNED, f"{_MODEL}, tier"),
     f"model_tier:{RESIDENT}:avg": _ALL.fill(RESIDENT, f"{_MODEL}, tier"),
@@ -123,7 +122,7 @@ def _cache() -> list[dict[str, Any]]:
             "warning",
             "Inference spends its time waiting for KV blocks from lower tiers.",
             f"{_WHO} spends {_PERCENT} of its time waiting for blocks that it keeps bringing back to the device.",
-            f"{_CURRENT.rate('kvcache_transfer_wait_seconds_total')} > 0.2",
+            f"{_ALL.rate('kvcache_transfer_wait_seconds_total')} > 0.2",
             f"and sum without (tier) ({_ALL.rate('kvcache_promotions_total')}) > 1",
         ),
         _alert(
@@ -132,7 +131,7 @@ def _cache() -> list[dict[str, Any]]:
             "warning",
             "A KV cache's disk cannot keep up.",
             f"Disk requests of {_WHO} keep finding the queue full.",
-            f"{_CURRENT.rate('kvcache_disk_queue_backpressure_total')} > 0",
+            f"{_ALL.rate('kvcache_disk_queue_backpressure_total')} > 0",
         ),
         _alert(
             "KVCacheTransferFailures",

@@ -8,7 +8,7 @@ TARGETS = Scope(('namespace=~"$namespace"', 'pod=~"$pod"', 'instance=~"$instance
 # For the series that carry no model.
 SOURCES = replace(TARGETS, matchers=(*TARGETS.matchers, 'source=~"$source"'))
 GRAPH = replace(SOURCES, matchers=(*SOURCES.matchers, 'model=~"$model"'))
-NOW = replace(GRAPH, window="5m", current=True)
+NOW = replace(GRAPH, window="5m")
 
 EACH_SOURCE = "cluster, namespace, pod, instance, source, dp_rank"
 SOURCE_LEGEND = "{{where}} {{source}} {{dp_rank}}"

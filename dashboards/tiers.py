@@ -68,6 +68,7 @@ def _transfers() -> list[list[Panel]]:
                 "What does offloading cost? The share of each source's time in which inference waited for blocks.",
                 RATIO,
                 {SOURCE_LEGEND: located(total(GRAPH.rate("kvcache_transfer_wait_seconds_total"), EACH_SOURCE))},
+                top=0.2,
             ),
             graph(
                 "Blocks moved",

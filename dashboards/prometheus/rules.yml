@@ -82,7 +82,7 @@ groups:
     expr: |-
       (avg_over_time(kvcache_tier_pinned_ratio{tier="device"}[5m]) > 0.9 and kvcache_tier_pinned_ratio{tier="device"})
       and ignoring (tier, state)
-      (max_over_time(kvcache_sequences{state="waiting"}[5m]) > 0 or rate(kvcache_preemptions_total[5m]) > 0)
+      (max_over_time(kvcache_sequences{state="waiting"}[5m]) > 0 or (rate(kvcache_preemptions_total[5m]) and kvcache_preemptions_total) > 0)
     for: 10m
     labels:
       severity: critical
@@ -104,7 +104,7 @@ groups:
   - alert: KVCacheTierThrashing
     expr: |-
       (rate(kvcache_transfer_wait_seconds_total[5m]) and kvcache_transfer_wait_seconds_total) > 0.2
-      and sum without (tier) (rate(kvcache_promotions_total[5m])) > 1
+      and sum without (tier) ((rate(kvcache_promotions_total[5m]) and kvcache_promotions_total)) > 1
     for: 15m
     labels:
       severity: warning
