@@ -1,5 +1,5 @@
 # Scales the Deployment of values/vllm.yaml, installed as the release vllm in the namespace inference, so that
-# running requests hold 70% of the cache. Older releases of KEDA have no fallback for the metric type Value.
+# running requests hold 70% of the cache. It needs KEDA 2.18 or newer.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:

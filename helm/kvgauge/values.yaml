@@ -73,6 +73,8 @@ sidecar:
     tls: false
   # More flags of `kvgauge serve`, such as --no-collector.layers.
   extraArgs: []
+  # Variables, such as those that have NVIDIA's runtime show the sidecar the node's GPUs.
+  env: []
   # Laid over requests of 20m and 64Mi and a memory limit of 256Mi. Events add 200 bytes a block to both sizes.
   resources: {}
   securityContext:
@@ -129,6 +131,7 @@ serviceMonitor:
 # Rules and dashboards cover every sidecar that Prometheus scrapes, so turn them on in one release only.
 prometheusRule:
   enabled: false
+  # What your Prometheus selects rules by.
   labels: {}
   # Names of alerts to leave out.
   disabledAlerts: []

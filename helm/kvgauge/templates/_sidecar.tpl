@@ -14,6 +14,9 @@ kvgauge.sidecar, kvgauge.volumes, kvgauge.engineEnv, kvgauge.podLabels and kvgau
   restartPolicy: Always
   {{- end }}
   args: {{- include "kvgauge.args" . | nindent 4 }}
+  {{- with $sidecar.env }}
+  env: {{- toYaml . | nindent 4 }}
+  {{- end }}
   ports:
     - name: kvgauge
       containerPort: {{ int $sidecar.port }}
