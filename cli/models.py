@@ -33,6 +33,7 @@ def load_model(name_or_path: str, dtype: str = "auto", adapter: str | None = Non
             dtype="float32" if dtype == "auto" and not cuda else dtype,
             local_files_only=local,
             trust_remote_code=False,
+            adapter_kwargs={"local_files_only": local},  # its look for an adapter would retry the hub regardless
         )
     except Exception as error:  # transformers, the hub, tokenizers and safetensors each have their own
         raise click.ClickException(f"cannot load the model {name_or_path}: {_first_line(error)}") from None

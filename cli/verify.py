@@ -20,7 +20,7 @@ _TEXT = "On day {0} the keeper counted {1} ships from the lighthouse, and wrote 
 @click.argument("name", metavar="MODEL")
 @model_flags
 @flag("--tokens", type=click.IntRange(64), default=256, help="The prompt's length. Pass a sliding window to test it.")
-@flag("--tolerance", type=click.FloatRange(0), help="By default 1e-4, or four times the stock cache's own rounding.")
+@flag("--tolerance", type=click.FloatRange(0), help="By default 1e-4, or four times the model's own rounding.")
 def verify(name: str, dtype: str, adapter: str | None, tokens: int, tolerance: float | None) -> None:
     """Check that the engine gives MODEL the logits that transformers' own cache does.
 
@@ -40,8 +40,7 @@ def verify(name: str, dtype: str, adapter: str | None, tokens: int, tolerance: f
         results = list(_through_the_engine(model, ids, folder))
         expected = _logits(model, ids, None)
         if tolerance is None:
-            noise = _difference(model(ids, use_cache=False).logits, expected)
-            tolerance = max(_FLOAT32_TOLERANCE, _NOISE_ALLOWED * noise)
+            tolerance = max(_FLOAT32_TOLERANCE, _NOISE_ALLOWED * _rounding(model, ids, expected))
         click.echo(f"{name}: {ids.shape[1]} tokens, {model.dtype}, on {model.device}; tolerance {tolerance:.1e}")
         for check, logits in results:
             difference = _difference(logits, expected)
@@ -54,6 +53,16 @@ def verify(name: str, dtype: str, adapter: str | None, tokens: int, tolerance: f
             )
     if failed:
         raise click.ClickException("the engine's logits differ from the stock cache's: do not use it with this model")
+
+
+def _rounding(model: Any, ids: Any, expected: Any) -> float:
+    """How far the last bit of each embedding moves the logits. Adding in another order does about as much."""
+
+    def nudge(module: Any, arguments: Any, embeddings: Any) -> Any:
+        return embeddings.nextafter(embeddings.new_tensor(float("inf")))
+
+    with model.get_input_embeddings().register_forward_hook(nudge):
+        return _difference(_logits(model, ids, None), expected)
 
 
 def _difference(logits: Any, expected: Any) -> float:

@@ -6,6 +6,8 @@ import torch
 
 # The one public attention call does not return the log-sum-exp that joining two runs takes.
 _FUSED_CPU = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_FEW_QUERIES = 64
+_LEAST_PART = 1024  # keys
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,20 @@ class RunningSoftmax:
 
     def add(self, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, causal: bool = False) -> None:
         """Take in a run. ``mask`` is ``[query, key]``, added to the scores. A ``causal`` run is the queries' own."""
-        fusable = key.is_cpu and not self._scoring.softcap and key.shape[-1] == value.shape[-1]
-        output, log_sum, scores = (self._fused if fusable else self._plain)(key, value, mask, causal)
-        used = output.nbytes + log_sum.nbytes + scores + (0 if mask is None else mask.nbytes)
+        if not key.is_cpu or self._scoring.softcap or key.shape[-1] != value.shape[-1]:
+            self._join(*self._plain(key, value, mask, causal))
+            return
+        few = self._query.shape[1] <= _FEW_QUERIES and mask is None and not causal
+        parts = min(2 * torch.get_num_threads(), key.shape[1] // _LEAST_PART) if few else 0
+        if parts > 1:
+            even = key.shape[1] // parts * parts
+            self._join(*self._in_parts(key[:, :even], value[:, :even], parts))
+            key, value = key[:, even:], value[:, even:]
+        if key.shape[1]:
+            self._join(*self._fused(key, value, mask, causal))
+
+    def _join(self, output: torch.Tensor, log_sum: torch.Tensor, other_bytes: int) -> None:
+        used = output.nbytes + log_sum.nbytes + other_bytes
         if self._output is None:
             self._output, self._log_sum = output, log_sum
         else:
@@ -59,7 +72,18 @@ class RunningSoftmax:
             query = self._query.view(shared, -1, queries, size)
             key, value = (tensor.expand(-1, heads // shared, -1, -1) for tensor in (key, value))
         output, log_sum = _FUSED_CPU(query, key, value, 0.0, causal, attn_mask=mask, scale=self._scoring.scale)
-        return output.reshape(heads, queries, size), log_sum.reshape(heads, queries, 1), 0
+        return output.reshape(heads, queries, size), log_sum.reshape(heads, queries, 1), _size(mask)
+
+    def _in_parts(self, key: torch.Tensor, value: torch.Tensor, parts: int) -> tuple[torch.Tensor, torch.Tensor, int]:
+        """The kernel shares out heads and queries among threads. With few of both, cut the keys up instead."""
+        heads, queries, size = self._query.shape
+        shared = len(key)
+        query = self._query.reshape(1, shared, -1, size).expand(parts, -1, -1, -1)
+        key, value = (tensor.view(shared, parts, -1, size).transpose(0, 1) for tensor in (key, value))
+        outputs, log_sums = _FUSED_CPU(query, key, value, scale=self._scoring.scale)
+        output = (outputs * log_sums.softmax(0).unsqueeze(-1)).sum(0)
+        log_sum = log_sums.logsumexp(0)
+        return output.reshape(heads, queries, size), log_sum.reshape(heads, queries, 1), outputs.nbytes
 
     def _plain(
         self, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, causal: bool
@@ -77,7 +101,11 @@ class RunningSoftmax:
         total = scores.sub_(top).exp_().sum(-1, keepdim=True)
         weights = scores.div_(total).to(value.dtype)
         output = (weights.view(len(key), -1, key.shape[1]) @ value).view(heads, queries, -1)
-        return output, top + total.log(), scores.nbytes + (0 if weights is scores else weights.nbytes)
+        return output, top + total.log(), scores.nbytes + _size(mask) + (weights is not scores) * weights.nbytes
+
+
+def _size(mask: torch.Tensor | None) -> int:
+    return 0 if mask is None else mask.nbytes
 
 
 def score_mask(

@@ -6,6 +6,7 @@ import re
 import struct
 from collections import deque
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -18,6 +19,9 @@ from .layout import Layout
 
 FORMAT_VERSION = 1
 _MOST_ENGINES = 256
+_MOST_READERS = 4
+_LEAST_SHARE = 1 << 20  # bytes; under this, handing a read to another thread costs more than it saves
+_READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # a pipe in a file's place must not hang us
 _HEADER = struct.Struct("<8sIIQ")  # magic, version, blocks, bytes of a block
 _NAME = re.compile(rf"([0-9a-f]{{16}})-(\d+)-([0-9a-f]{{{2 * KEY_BYTES}}})\.(kv|live)(\.part)?", re.ASCII)
 
@@ -37,6 +41,7 @@ class Disk:
         self.slots = budget // self.file_bytes
         self.free_bytes, self.foreign_bytes = budget, 0
         self.foreign: deque[tuple[str, int]] = deque()  # the files of models with another layout, oldest first
+        self._readers = ThreadPoolExecutor(_MOST_READERS - 1, thread_name_prefix="kvgauge-read")
         try:
             self.folder, self._lock = _claim(Path(path).expanduser().absolute())
         except OSError as error:
@@ -116,7 +121,7 @@ class Disk:
         """Fill each (level, contiguous block) from a file, checked. On an error the targets hold rubbish."""
         path = f"{self.folder}/{name}"
         try:
-            descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            descriptor = os.open(path, _READING)
             try:
                 sound = os.pread(descriptor, _HEADER.size, 0) == self._header and all(
                     self._read_block(descriptor, name, level, target) for level, target in targets
@@ -128,6 +133,20 @@ class Disk:
         if not sound:
             raise StorageError(f"{path} is damaged: it does not match its checksum")
 
+    def read_page(self, name: str, target: torch.Tensor) -> None:
+        """``read`` for every level, shared among threads: copying and checking take longer than a fast disk does."""
+        blocks = list(enumerate(target))
+        most = min(_MOST_READERS, torch.get_num_threads(), len(blocks), target.nbytes // _LEAST_SHARE)
+        # Another thread's copy to a GPU would not be on the caller's stream.
+        shares = max(1, most) if target.is_cpu else 1
+        others = [self._readers.submit(self.read, name, blocks[share::shares]) for share in range(1, shares)]
+        try:
+            self.read(name, blocks[::shares])
+        finally:
+            wait(others)
+        for other in others:
+            other.result()
+
     def _read_block(self, descriptor: int, name: str, level: int, target: torch.Tensor) -> bool:
         landing = target if target.is_cpu else torch.empty_like(target, device="cpu")
         data, stored = raw(landing), bytearray(CHECKSUM_BYTES)
@@ -138,12 +157,22 @@ class Disk:
             target.copy_(landing)
         return checksum(f"{name}/{level}", data) == stored
 
+    def read_ahead(self, name: str) -> None:
+        """Have the kernel start on a file that is about to be read."""
+        with suppress(AttributeError, OSError):
+            descriptor = os.open(self.folder / name, _READING)
+            try:
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
+            finally:
+                os.close(descriptor)
+
     def stamp(self, name: str, nanoseconds: int) -> None:
         """A file's time is its place in the next process's eviction order."""
         with suppress(OSError):
             os.utime(self.folder / name, ns=(nanoseconds, nanoseconds))
 
     def close(self) -> None:
+        self._readers.shutdown()
         self._lock.close()
 
     def _unlink(self, name: str) -> None:

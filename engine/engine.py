@@ -1,6 +1,5 @@
 """The engine's public face."""
 
-import importlib.metadata
 import logging
 import os
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from . import prompt_cache
 from .admission import Admission
 from .config import BACKENDS, CacheConfig, resolve_backend
 from .errors import CacheError, ConfigError, StorageError, UnsupportedError
+from .gpu import GpuWatch
 from .hf.cache import Shared, TieredCache
 from .hf.call import Call
 from .hf.identity import Fingerprinter, has_adapters
@@ -26,8 +26,6 @@ from .report import snapshot
 from .store import Store
 
 logger = logging.getLogger(__name__)
-
-_VERSION = importlib.metadata.version("kvgauge")
 
 
 class CacheEngine:
@@ -47,6 +45,7 @@ class CacheEngine:
         chunked = not (config.disable_chunked_prefill or self._backend == "none")
         chunk_tokens = config.prefill_chunk_tokens if chunked else None
         self._shared = Shared(facts, store, Admission(store), Fingerprinter(facts), prefixes, chunk_tokens)
+        self._gpu = GpuWatch(facts.device)
         logger.info("prefix cache backend: %s", self._backend)
         if facts.gathers_because:
             logger.warning(
@@ -156,7 +155,7 @@ class CacheEngine:
 
     def report(self) -> Report:
         """A consistent snapshot. Any thread may ask at any time, even after ``close``."""
-        return snapshot(self._store, self._shared.prefixes, model=self._name, backend=self._backend, version=_VERSION)
+        return snapshot(self._store, self._shared.prefixes, self._gpu, model=self._name, backend=self._backend)
 
     def close(self) -> None:
         """End the open requests, write reusable blocks to the disk tier if there is one, and free the memory."""
@@ -164,6 +163,7 @@ class CacheEngine:
             if self._store.closed:
                 return
             self._store.closed = True
+        self._gpu.close()
         for cache in list(self._shared.caches):
             cache.close()
         with self._store.turn():

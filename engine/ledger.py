@@ -10,7 +10,6 @@ from .layout import Layout
 from .page import Page
 
 _LAYER_FIELDS = CacheLayerResidencyStats.__struct_fields__
-_MAXIMA = ("logical_cached_tokens", "attention_scratch_peak_bytes")
 _PEAKS = {
     "peak_device_bytes": "current_device_bytes",
     "peak_host_bytes": "current_host_bytes",
@@ -140,6 +139,8 @@ class Ledger:
         shown, folded = rows[:MAX_LAYER_ROWS], rows[MAX_LAYER_ROWS:]
         overflow = _total([*folded, unowned])
         figures = _total([*shown, overflow])
+        # The overflow row sums its layers' tokens, as the sidecar does when it folds rows. The total is one layer's.
+        figures["logical_cached_tokens"] = max(row["logical_cached_tokens"] for row in rows)
         figures |= {name: totals[name] for name in (*_PEAKS, *_EVENTS, *(_QUEUE if totals["queue_capacity"] else ()))}
         return CacheResidencyReport(
             **figures,
@@ -154,4 +155,5 @@ def _row(stats: Counter[str], waited: float) -> dict[str, Any]:
 
 
 def _total(rows: list[dict[str, Any]]) -> dict[str, Any]:
-    return {name: (max if name in _MAXIMA else sum)([row[name] for row in rows]) for name in _LAYER_FIELDS}
+    sums = {name: sum([row[name] for row in rows]) for name in _LAYER_FIELDS}
+    return sums | {"attention_scratch_peak_bytes": max(row["attention_scratch_peak_bytes"] for row in rows)}

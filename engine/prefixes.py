@@ -137,6 +137,9 @@ class Prefixes:
     def _verify(self, pages: list[Page]) -> bool:
         store, after = self._store, None
         for page in pages:
+            if store.tiers.disk and page.file and not page.in_memory:
+                store.tiers.disk.read_ahead(page.file)
+        for page in pages:
             if page.moving_to:
                 store.ledger.count(page.group, in_flight_waits=1)
                 store.transfers.wait_for(page, stay=True)

@@ -13,6 +13,7 @@ import safetensors
 import safetensors.torch
 import torch
 
+from ..reports.text import decode_text
 from .batch import Row
 from .errors import StorageError, UnsupportedError
 from .keys import chain, checksum, raw, root_key
@@ -156,9 +157,9 @@ def _read_manifest(path: Path) -> _Manifest:
     try:
         if not file.is_file():
             raise StorageError(f"{path} is not a prompt cache: it has no {_MANIFEST}")
-        data = file.read_bytes()
+        data = decode_text(file.read_bytes())
         if (version := msgspec.json.decode(data, type=_Heading).version) != FORMAT_VERSION:
             raise StorageError(f"{path} has format {version}, and this kvgauge reads {FORMAT_VERSION}: upgrade kvgauge")
         return msgspec.json.decode(data, type=_Manifest)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise StorageError(f"{file} is damaged ({error}): save the prompt cache again") from None

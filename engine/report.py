@@ -1,18 +1,22 @@
 """The engine's state as a ``Report``."""
 
+import importlib.metadata
 import resource
 import sys
 
 from ..reports.types import MAX_NAME_LENGTH, PrefixCacheReport, Report, ScheduleMetrics, TierReport
 from .config import TIERS, Tier
+from .gpu import GpuWatch
 from .prefixes import Prefixes
 from .store import Store
 
+_VERSION = importlib.metadata.version("kvgauge")
 
-def snapshot(store: Store, prefixes: Prefixes | None, *, model: str, backend: str, version: str) -> Report:
+
+def snapshot(store: Store, prefixes: Prefixes | None, gpu: GpuWatch, *, model: str, backend: str) -> Report:
     """Everything at one instant. It takes the ledger's lock and never the turn, so it does not wait for a step."""
     ledger, totals = store.ledger, store.ledger.totals
-    report = Report(model=model[-MAX_NAME_LENGTH:], backend="kvgauge", version=version)
+    report = Report(model=model[-MAX_NAME_LENGTH:], backend="kvgauge", version=_VERSION)
     report.absent = absent = {}
     with ledger.lock:
         report.residency = residency = ledger.residency()
@@ -34,6 +38,10 @@ def snapshot(store: Store, prefixes: Prefixes | None, *, model: str, backend: st
         absent["prefix_hits"] = absent["forecast"] = "disabled"
     elif not prefixes.forecast:
         absent["forecast"] = "unsupported"
+    if gpus := gpu.latest:
+        report.gpus = dict(gpus)
+    elif gpus is not None:
+        absent["gpu"] = "unreachable"
 
     process = resource.getrusage(resource.RUSAGE_SELF)
     residency.process_rss_bytes = process.ru_maxrss * (1 if sys.platform == "darwin" else 1024)

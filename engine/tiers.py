@@ -62,7 +62,7 @@ class Tiers:
             self.link.copy(zip(target, self.memory(page), strict=True)).synchronize()
         else:
             assert self.disk and page.file
-            self.disk.read(page.file, enumerate(target))
+            self.disk.read_page(page.file, target)
         return time.perf_counter() - began
 
     def free_memory(self, page: Page, tier: Tier | None = None) -> None:

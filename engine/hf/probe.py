@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import get_layer_types_and_kwargs
 
@@ -83,7 +84,7 @@ def _examine(wrapped: Any, model: Any, block_tokens: int) -> ModelFacts:
 
     probe = _Probe(windows)
     try:
-        with attending(config, probe.attend):
+        with attending(config, probe.attend), _ThinLinears():
             _forward(model, [1], probe)
         reason = probe.verdict()
     except UnsupportedError:
@@ -129,6 +130,17 @@ def _rope_limit(config: Any) -> int | None:
         elif rope.get("rope_type") == "longrope" or "long_mscale" in rope:
             limits.append(rope["original_max_position_embeddings"])
     return min(limits, default=None)
+
+
+class _ThinLinears(TorchFunctionMode):
+    """Multiplies by one column of each weight. The probe needs shapes and calls, and need not read the whole model."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        plain = func is torch.nn.functional.linear and len(args) > 1 and type(args[1]) is torch.nn.Parameter
+        # Only for the probe's one token: a table that a model works out on its first call may be kept.
+        if plain and args[0].numel() == args[0].shape[-1]:
+            return args[0][..., :1] * args[1][:, 0]
+        return func(*args, **(kwargs or {}))
 
 
 class _Probe(DynamicCache):

@@ -4,11 +4,13 @@ import copy
 import functools
 import inspect
 
+import pytest
 import tokenizers
 import torch
 import transformers
 
 from kvgauge.engine import CacheConfig, CacheEngine
+from kvgauge.reports import CacheLayerResidencyStats
 from tests.support.tools import missing
 
 torch.set_num_threads(1)
@@ -99,6 +101,14 @@ def stock_logits(model, ids, **arguments):
 
 def assert_same(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+
+
+def assert_rows_add_up(residency):
+    rows = [row.stats for row in residency.per_layer] + [residency.per_layer_overflow]
+    assert residency.logical_cached_tokens == max(row.logical_cached_tokens for row in rows[:-1])
+    for name in set(CacheLayerResidencyStats.__struct_fields__) - {"logical_cached_tokens"}:
+        total = (max if name == "attention_scratch_peak_bytes" else sum)(getattr(row, name) for row in rows)
+        assert getattr(residency, name) == pytest.approx(total, rel=1e-12), name
 
 
 def feed(engine, model, ids, **options):

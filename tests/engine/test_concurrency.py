@@ -9,9 +9,8 @@ import torch
 
 from kvgauge.engine import CacheError
 from tests.engine.faults import slow_link
-from tests.engine.support import build, engine_for, feed, tiny, tokens, with_cache
+from tests.engine.support import assert_rows_add_up, build, engine_for, feed, tiny, tokens, with_cache
 from tests.engine.test_logits import assert_same_generation
-from tests.engine.test_report import assert_rows_add_up
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from kvgauge.engine import CacheEngine, StorageError
 from tests.engine.faults import FaultyDisk, block_files, flip
@@ -101,6 +102,17 @@ def test_losing_the_only_copy_of_live_kv_is_a_clear_error(damage, tmp_path):
             with pytest.raises(StorageError, match=f"{files[0]}.*only copy"):
                 model(tokens(1), **with_cache(model, cache))
         assert feed(engine, model, tokens(30)) < 28
+
+
+@pytest.mark.parametrize("offset", [100, 700], ids=["the caller's share", "another thread's"])
+def test_a_page_that_several_threads_read_is_checked_whole(offset, monkeypatch, tmp_path):
+    monkeypatch.setattr("kvgauge.engine.disk._LEAST_SHARE", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    with engine_for(tiny(), 10, 0, 20, tmp_path) as engine:
+        feed(engine, tiny(), tokens(21))
+    flip(min(block_files(tmp_path), key=lambda path: path.stat().st_mtime_ns), offset)
+    with engine_for(tiny(), 10, 0, 20, tmp_path) as engine:
+        assert feed(engine, tiny(), tokens(21)) == 16
 
 
 def test_storing_and_dropping_1000_times_leaves_nothing(tmp_path):

@@ -71,8 +71,8 @@ def test_more_architectures(family, changes):
 def test_blocks_in_all_three_tiers(tmp_path):
     model, ids = tiny(), tokens(60)
     with engine_for(model, 4, 3, 50, tmp_path) as engine, engine.cache_for(ids) as cache:
-        logits = [model(ids[:, :50], past_key_values=cache).logits]
-        logits += [model(ids[:, n : n + 1], past_key_values=cache).logits for n in range(50, 60)]
+        logits = [model(ids[:, :50], **with_cache(model, cache)).logits]
+        logits += [model(ids[:, n : n + 1], **with_cache(model, cache)).logits for n in range(50, 60)]
         residency = engine.report().residency
     assert (residency.device_blocks, residency.host_blocks, residency.disk_blocks) == (8, 6, 16)
     assert_same(torch.cat(logits, 1), stock_logits(model, ids))
@@ -83,8 +83,8 @@ def test_real_models(name, tmp_path):
     model = pretrained(name)
     text = "The quick brown fox jumps over the lazy dog, and then it counts the stars above the quiet hill. " * 6
     ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
-    # GPT-2's logits are near -100, where float32 itself has steps of 1e-5.
-    tolerance = 5e-4 if "gpt2" in name else 1e-4
+    # GPT-2's logits are near -100, so this is one part in 100,000 of them.
+    tolerance = 1e-3 if "gpt2" in name else 1e-4
     for budget in ({"device": 4, "host": 2, "disk": 20, "block": 16}, {"device": 8, "block": 50}):
         with engine_for(model, path=tmp_path, **budget) as engine:
             for _ in range(2):

@@ -89,6 +89,15 @@ def test_a_bad_manifest(saved, edit, message):
         engine.load_prompt_cache(saved)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_manifest_that_an_editor_saved(saved, encoding):
+    manifest = saved / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()), indent=2), encoding=encoding, newline="\r\n")
+    with engine_for(tiny(), 20) as engine:
+        engine.load_prompt_cache(saved)
+        assert feed(engine, tiny(), PROMPT) == 40
+
+
 def test_a_save_that_cannot_be_done_loses_nothing(saved, monkeypatch):
     before = {path: path.read_bytes() for path in saved.iterdir()}
     with engine_for(tiny(), 20) as engine:

@@ -10,21 +10,14 @@ import pytest
 import torch
 
 from kvgauge.engine import CacheConfig, CacheEngine, StorageError, prompt_cache, runs, tiers, transfers
-from kvgauge.reports import CacheLayerResidencyStats, CacheResidencyReport, TierReport, decode, encode
+from kvgauge.reports import CacheLayerResidencyReport, CacheResidencyReport, TierReport, decode, encode
+from kvgauge.reports.layers import fold_layers
 from tests.engine.faults import FaultyDisk, block_files, flip, slow_link
-from tests.engine.support import engine_for, feed, tiny, tokens, with_cache
+from tests.engine.support import assert_rows_add_up, engine_for, feed, tiny, tokens, with_cache
 
 LAYERS = 2
 TOKEN = 2 * (8 + 8) * 4  # one layer: 2 heads, a key and a value of 8 float32 each
 BLOCK = 4 * TOKEN
-MAXIMA = ("logical_cached_tokens", "attention_scratch_peak_bytes")
-
-
-def assert_rows_add_up(residency):
-    rows = [row.stats for row in residency.per_layer] + [residency.per_layer_overflow]
-    for name in CacheLayerResidencyStats.__struct_fields__:
-        total = (max if name in MAXIMA else sum)(getattr(row, name) for row in rows)
-        assert getattr(residency, name) == pytest.approx(total, rel=1e-12), name
 
 
 def expect(engine, **fields):
@@ -360,6 +353,13 @@ def test_layers_past_128_fold_into_the_overflow_row(tmp_path):
         residency = engine.report().residency
     assert [row.global_layer for row in residency.per_layer] == list(range(128))
     assert (residency.per_layer_overflow.disk_blocks, residency.per_layer[0].stats.disk_blocks) == (4, 2)
+    # The sidecar makes the same overflow row from a sender that gives all 130 rows.
+    unfolded = CacheResidencyReport(
+        per_layer=[CacheLayerResidencyReport(layer, residency.per_layer[0].stats) for layer in range(130)]
+    )
+    fold_layers(unfolded)
+    assert unfolded.per_layer_overflow == residency.per_layer_overflow
+    assert residency.per_layer_overflow.logical_cached_tokens == 2 * 24
 
 
 def test_working_memory_does_not_grow_with_the_context():
