@@ -1,6 +1,6 @@
 """The engine beside transformers' DynamicCache, taking turns in one run.
 
-python benchmarks/engine.py [decode] [prefill] [restart] [report] [memory] [--tokens 4096] [--repeats 3]
+python -m benchmarks.engine [decode] [prefill] [restart] [report] [memory] [--tokens 4096] [--repeats 3]
 """
 
 import argparse
@@ -9,6 +9,7 @@ import inspect
 import json
 import os
 import platform
+import re
 import statistics
 import subprocess
 import sys
@@ -59,8 +60,8 @@ class Bench:
         return time.perf_counter() - began
 
     def child(self, *arguments):
-        command = [sys.executable, __file__, "--model", self.options.model, "--tokens", str(self.options.tokens)]
-        return json.loads(subprocess.run([*command, "--child", *arguments], check=True, stdout=subprocess.PIPE).stdout)
+        given = ["--model", self.options.model, "--tokens", str(self.options.tokens), "--child", *arguments]
+        return json.loads(subprocess.check_output([sys.executable, "-m", __spec__.name, *given]))
 
 
 def show(case, figure, detail):
@@ -187,11 +188,16 @@ def growth(bench):
     bench.timed(ids[:, :1], bench.stock())
     with tempfile.TemporaryDirectory() as folder, bench.engine(2, 1, 4 * bench.blocks, folder) as engine:
         with engine.cache_for(ids) as cache:
-            before = engine.report().residency.process_rss_bytes
+            Path("/proc/self/clear_refs").write_text("5")  # forget the peak of loading, which would hide a rise
+            before = _peak_memory()
             for part in ids.chunk(4, 1):
                 bench.timed(part, cache)
-                rises.append((cache.get_seq_length(), engine.report().residency.process_rss_bytes - before))
+                rises.append((cache.get_seq_length(), _peak_memory() - before))
         return rises
+
+
+def _peak_memory():
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def main():
