@@ -43,7 +43,7 @@ def collect_cache(snapshot: Snapshot) -> Iterator[Sample]:
         report, identity = source.report, source.identity
         for row in SOURCE_ROWS:
             for key, value in find(report, row.path):
-                labels = _labels(**{row.key: key}) if row.key else row.labels
+                labels = _keyed(row.key, key) if row.key else row.labels
                 if type(value) is Histogram:
                     yield from _histogram(row.metric, identity, labels, value)
                 else:
@@ -83,6 +83,16 @@ def collect_gpus(snapshot: Snapshot) -> Iterator[Sample]:
             yield Sample(row.metric, NO_LABELS, _labels(uuid=uuid), value)
 
 
+@lru_cache(maxsize=256)
+def _keyed(name: str, value: str) -> Labels:
+    return Labels(**{name: value})
+
+
+@lru_cache(maxsize=256)
+def _bucket(labels: Labels, bound: float) -> Labels:
+    return Labels(**labels.pairs, le=str(bound).replace("inf", "+Inf"))
+
+
 def _histogram(metric: Metric, identity: Labels, labels: Labels, histogram: Histogram) -> Iterator[Sample]:
     buckets = sorted((float(bound), count) for bound, count in (histogram.buckets or {}).items())
     if histogram.count is None or histogram.sum is None:
@@ -92,8 +102,7 @@ def _histogram(metric: Metric, identity: Labels, labels: Labels, histogram: Hist
     if counts != sorted(counts):  # Buckets that are not cumulative would make the whole page invalid OpenMetrics.
         return
     for bound, count in buckets:
-        bucket = _labels(**labels.pairs, le=str(bound).replace("inf", "+Inf"))
-        yield Sample(metric, identity, bucket, count, "_bucket")
+        yield Sample(metric, identity, _bucket(labels, bound), count, "_bucket")
     yield Sample(metric, identity, labels, histogram.count, "_count")
     yield Sample(metric, identity, labels, histogram.sum, "_sum")
 

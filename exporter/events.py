@@ -5,15 +5,16 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-
-import zmq
+from typing import TYPE_CHECKING
 
 from ..collectors.adapter import Reading
 from ..collectors.events.replica import Replica
 from ..collectors.events.wire import MAX_RANK
 from ..collectors.model import NO_LABELS, Labels, Sample, Snapshot
 from ..collectors.table import EVENT_BATCHES, EVENT_BLOCKS, EVENT_GAPS, EVENTS_MALFORMED
-from .subscriber import Subscriber
+
+if TYPE_CHECKING:
+    from .subscriber import Subscriber
 
 log = logging.getLogger("kvgauge.events")
 
@@ -24,7 +25,7 @@ class _Feed:
 
     endpoints: list[tuple[str, bool]]
     replays: list[str]
-    subscribers: dict[int, Subscriber | None] = field(default_factory=dict)
+    subscribers: dict[int, "Subscriber | None"] = field(default_factory=dict)
     replicas: dict[int, Replica] = field(default_factory=dict)
 
 
@@ -39,7 +40,6 @@ class Events:
         max_blocks: int,
     ) -> None:
         self._max_blocks = max_blocks
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._tasks: list[asyncio.Task[None]] = []
         self._feeds: dict[str, _Feed] = {}
         for endpoints, bind in ((connects, False), (binds, True)):
@@ -66,7 +66,6 @@ class Events:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        self._context.destroy(linger=0)
 
     def needs_page(self, name: str) -> bool:
         replicas = self._feeds[name].replicas.values()
@@ -103,15 +102,13 @@ class Events:
                 replica.tracker.max_blocks = self._max_blocks // len(replicas)
         return feed.replicas[rank]
 
-    def _subscribe(self, feed: _Feed, rank: int, endpoint: str, bind: bool, replay: str | None) -> Subscriber:
+    def _subscribe(self, feed: _Feed, rank: int, endpoint: str, bind: bool, replay: str | None) -> "Subscriber":
+        from .subscriber import Subscriber  # A sidecar without events never loads ZeroMQ.
+
         def replica_of(sent: int | None) -> Replica:
             return self._replica(feed, rank if sent is None else sent)
 
-        try:
-            feed.subscribers[rank] = subscriber = Subscriber(self._context, endpoint, bind, replay, replica_of)
-        except zmq.ZMQError as error:
-            action = "bind" if bind else "connect to"
-            raise ValueError(f"cannot {action} {endpoint} for KV events: {zmq.strerror(error.errno or 0)}") from None
+        feed.subscribers[rank] = subscriber = Subscriber(endpoint, bind, replay, replica_of)
         return subscriber
 
     def _follow_rank(self, feed: _Feed, rank: int) -> None:

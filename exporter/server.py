@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 from collections.abc import Sequence
@@ -84,6 +85,7 @@ class Sidecar:
 
     async def run(self) -> None:
         """Serve until SIGTERM or SIGINT."""
+        gc.freeze()  # A full collection stops every thread; it need not walk the imported modules each time.
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)

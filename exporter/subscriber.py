@@ -25,17 +25,15 @@ log = logging.getLogger("kvgauge.events")
 
 
 class Subscriber:
-    """``replica_of`` gives the replica for a batch's rank. Raises ``zmq.ZMQError`` if the endpoint is unusable."""
+    """``replica_of`` gives the replica for a batch's rank. Raises ``ValueError`` if the endpoint is unusable."""
 
     def __init__(
         self,
-        context: zmq.Context[zmq.Socket[bytes]],
         endpoint: str,
         bind: bool,
         replay: str | None,
         replica_of: Callable[[int | None], Replica],
     ) -> None:
-        self._context = context
         self._endpoint = endpoint
         self._bind = bind
         self._replay_endpoint = replay
@@ -52,7 +50,7 @@ class Subscriber:
         self._open()
 
     def _socket(self, kind: int, endpoint: str) -> zmq.Socket[bytes]:
-        socket = self._context.socket(kind)
+        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
         socket.linger, socket.rcvhwm, socket.maxmsgsize = 0, QUEUED_MESSAGES, MAX_MESSAGE_BYTES
         socket.ipv6 = "[" in endpoint
         return socket
@@ -63,11 +61,12 @@ class Subscriber:
         self._monitor = self._live.get_monitor_socket(zmq.EVENT_CONNECTED | zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
         try:
             (self._live.bind if self._bind else self._live.connect)(self._endpoint)
-        except zmq.ZMQError:
-            self.close()
-            raise
+        except zmq.ZMQError as error:
+            self._close()
+            action, cause = "bind" if self._bind else "connect to", zmq.strerror(error.errno or 0)
+            raise ValueError(f"cannot {action} {self._endpoint} for KV events: {cause}") from None
 
-    def close(self) -> None:
+    def _close(self) -> None:
         if not self._live.closed:
             self._live.disable_monitor()
             self._monitor.close(linger=0)
@@ -77,6 +76,9 @@ class Subscriber:
         while True:
             try:
                 await self._follow()
+            except asyncio.CancelledError:
+                self._close()
+                raise
             except Exception as error:  # Only the kind of error is logged: its text could quote a message.
                 self._throttle.warning("fault", "following %s failed with %s", self._endpoint, type(error).__name__)
                 self._replica.tracker.restart()
@@ -96,7 +98,7 @@ class Subscriber:
             await self._retry_if_due()
             if not ready and not self._peers and not self._bind:
                 # ZeroMQ does not reconnect to a peer that broke the limit on a message's size.
-                self.close()
+                self._close()
                 self._open()
             elif not ready and heard:
                 heard = False

@@ -106,6 +106,7 @@ class Reporter:
             if self._closing.wait(max(delay - (time.monotonic() - started), delay / 2)):
                 break
         self._push(self._final)
+        self._transport.close()
 
     def _push(self, final: bool) -> bool:
         try:

@@ -37,20 +37,21 @@ class _UnixConnection(http.client.HTTPConnection):
 
 
 class Transport:
-    """A connection for each report: none is left open to go stale, or for a forked child to share."""
+    """For one thread. It keeps its connection, as a new one costs the sidecar about as much as a report does."""
 
     def __init__(self, url: str, token_file: str | os.PathLike[str] | None) -> None:
         self._token_file = Path(token_file) if token_file else None
-        self._socket_path = url.removeprefix("unix:").removeprefix("//") if url.startswith("unix:") else None
         self._path = REPORTS_PATH
-        if self._socket_path:
+        self._connection: http.client.HTTPConnection
+        if url.startswith("unix:") and (socket_path := url.removeprefix("unix:").removeprefix("//")):
+            self._connection = _UnixConnection(socket_path)
             return
         try:
             parts = urlsplit(url)
-            self._host, self._port = parts.hostname or "", parts.port
-            if parts.scheme != "http" or not self._host or parts.username is not None:
+            if parts.scheme != "http" or not parts.hostname or parts.username is not None:
                 raise ValueError
-        except ValueError:
+            self._connection = http.client.HTTPConnection(parts.hostname, parts.port or 80, timeout=_TIMEOUT)
+        except (ValueError, http.client.InvalidURL):
             raise ValueError(
                 "the address to push reports to must read like http://127.0.0.1:19841 or unix:/run/kvgauge.sock"
             ) from None
@@ -58,26 +59,37 @@ class Transport:
 
     def post(self, body: bytes) -> list[str]:
         """Send one report in MessagePack, and return the sidecar's warnings."""
-        headers = {"Content-Type": CONTENT_TYPES["msgpack"], "Connection": "close"}
+        headers = {"Content-Type": CONTENT_TYPES["msgpack"]}
         if self._token_file:
             headers["Authorization"] = f"Bearer {read_token(self._token_file)}"
-        connection = (
-            _UnixConnection(self._socket_path)
-            if self._socket_path
-            else http.client.HTTPConnection(self._host, self._port, timeout=_TIMEOUT)
-        )
+        reused = self._connection.sock is not None
         try:
-            connection.request("POST", self._path, body, headers)
-            response = connection.getresponse()
-            text = response.read(_MAX_ANSWER)
-        finally:
-            connection.close()
-        if response.status == http.client.NO_CONTENT:
+            status, text = self._exchange(body, headers)
+        except ConnectionError:
+            if not reused:
+                raise
+            status, text = self._exchange(body, headers)  # The sidecar closed it meanwhile, or has restarted.
+        if status == http.client.NO_CONTENT:
             return []
         try:
             answer = msgspec.json.decode(text, type=_Answer)
         except (msgspec.DecodeError, ValueError):
-            raise RefusedError(f"HTTP {response.status}; is that address kvgauge's push listener?") from None
-        if response.status != http.client.OK:
-            raise RefusedError(f"HTTP {response.status}: {answer.error}")
+            raise RefusedError(f"HTTP {status}; is that address kvgauge's push listener?") from None
+        if status != http.client.OK:
+            raise RefusedError(f"HTTP {status}: {answer.error}")
         return answer.warnings
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _exchange(self, body: bytes, headers: dict[str, str]) -> tuple[int, bytes]:
+        try:
+            self._connection.request("POST", self._path, body, headers)
+            with self._connection.getresponse() as response:
+                text = response.read(_MAX_ANSWER)
+        except BaseException:
+            self.close()
+            raise
+        if response.status != http.client.NO_CONTENT:  # Some of a longer answer may be left unread.
+            self.close()
+        return response.status, text
