@@ -2,9 +2,8 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
+import msgspec
 from aiohttp import web
 
 from ..collectors.diagnosis import diagnose
@@ -13,14 +12,17 @@ from ..collectors.model import Snapshot
 from ..collectors.samples import Collector
 from ..reports.transport import REPORTS_PATH
 from .push import json_response
-from .scrape import OPENMETRICS, accepts_gzip, batches, choose_content_type, run_collectors
+from .scrape import OPENMETRICS, accepts_gzip, choose_content_type, run_collectors
+from .sending import Sender
 from .status import CONTENT_SECURITY_POLICY, status_page
 
 PROBES = ("/-/healthy", "/-/ready")
 STATUS_API = "/api/v1/status"
-WRITE_TIMEOUT = 10.0
-
-_Result = TypeVar("_Result")
+_STATUS_HEADERS = {
+    "Content-Type": "text/html; charset=utf-8",
+    "Content-Security-Policy": CONTENT_SECURITY_POLICY,
+    "Cache-Control": "no-store",
+}
 
 
 class Pages:
@@ -39,8 +41,7 @@ class Pages:
         self._snapshot = snapshot
         self._collectors = collectors
         self._telemetry_path = telemetry_path
-        # Rendering stays off the event loop, so that probes and pushes are answered during a large scrape.
-        self._worker = ThreadPoolExecutor(1, "kvgauge-render")
+        self._sender = Sender()
         self._scrape_waiters: list[asyncio.Event] = []
 
     def application(self) -> web.Application:
@@ -58,50 +59,41 @@ class Pages:
         self._scrape_waiters.append(scraped := asyncio.Event())
         await scraped.wait()
 
-    async def _off_loop(self, work: Callable[[], _Result]) -> _Result:
-        return await asyncio.wrap_future(self._worker.submit(work))
-
     async def _metrics(self, request: web.Request) -> web.StreamResponse:
         content_type = choose_content_type(",".join(request.headers.getall("Accept", ())))
-        gzip = accepts_gzip(request.headers.get("Accept-Encoding", ""))
         response = web.StreamResponse(headers={"Content-Type": content_type, "Vary": "Accept, Accept-Encoding"})
-        if gzip:
+        if accepts_gzip(request.headers.get("Accept-Encoding", "")):
             response.headers["Content-Encoding"] = "gzip"
-        if request.method == "HEAD":
-            return response
         waiters = list(self._scrape_waiters)
         snapshot = await self._snapshot(_scrape_timeout(request))
 
         def page() -> Iterator[bytes]:
             yield from render(run_collectors(self._collectors, snapshot), content_type == OPENMETRICS)
 
-        pieces, last = batches(page(), gzip), False
-        try:
-            while not last:
-                piece, last = await self._off_loop(lambda: next(pieces))
-                async with asyncio.timeout(WRITE_TIMEOUT):
-                    await response.prepare(request)
-                    await (response.write_eof(piece) if last else response.write(piece))
-        except (TimeoutError, ConnectionError):
-            if request.transport:
-                request.transport.abort()
-            return response
-        for waiter in waiters:
-            waiter.set()
+        if await self._sender.send(request, response, page()):
+            for waiter in waiters:
+                waiter.set()
         return response
 
-    async def _status(self, _: web.Request) -> web.Response:
+    async def _status(self, request: web.Request) -> web.StreamResponse:
+        response = web.StreamResponse(headers=_STATUS_HEADERS)
         snapshot = await self._snapshot(None)
-        page = await self._off_loop(lambda: status_page(snapshot, self._telemetry_path))
-        headers = {"Content-Security-Policy": CONTENT_SECURITY_POLICY, "Cache-Control": "no-store"}
-        return web.Response(
-            body=page.encode(errors="replace"), content_type="text/html", charset="utf-8", headers=headers
-        )
 
-    async def _status_api(self, _: web.Request) -> web.Response:
+        def page() -> Iterator[bytes]:
+            yield status_page(snapshot, self._telemetry_path).encode(errors="replace")
+
+        await self._sender.send(request, response, page())
+        return response
+
+    async def _status_api(self, request: web.Request) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": "application/json"})
         snapshot = await self._snapshot(None)
-        found = await self._off_loop(lambda: [diagnose(snapshot, source) for source in snapshot.sources])
-        return json_response({"sources": found})
+
+        def page() -> Iterator[bytes]:
+            yield msgspec.json.encode({"sources": [diagnose(snapshot, source) for source in snapshot.sources]}) + b"\n"
+
+        await self._sender.send(request, response, page())
+        return response
 
     async def _probe(self, _: web.Request) -> web.Response:
         """Up means healthy and ready: no probe depends on a source."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import itertools
 import logging
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,12 +14,13 @@ from aiohttp.typedefs import Handler
 
 from ..collectors.model import NO_LABELS, Labels, Sample, Snapshot
 from ..collectors.table import REPORTS_ACCEPTED, REPORTS_PARTIAL, REPORTS_REFUSED
-from ..reports.codec import Format, decode
+from ..reports.codec import Format, decode, encode
 from ..reports.errors import ReportError, ReportTooLargeError
 from ..reports.text import read_token
 from ..reports.transport import REPORTS_PATH
 from .body import LARGE_BODY, Bodies, RefusalError
 from .logs import Throttle
+from .sending import Sender
 from .store import OutOfOrderError, Store, StoreFullError
 
 REFUSALS = ("invalid", "too_large", "timeout", "conflict", "too_many_sources", "out_of_order", "unauthorized")
@@ -38,8 +40,9 @@ class PushApi:
         self._upstreams = upstreams
         self._token_file = token_file
         self._worker = ThreadPoolExecutor(1, "kvgauge-decode")
+        self._sender = Sender()
         self._throttle = Throttle(log)
-        self.accepted = 0
+        self._accepted = 0
         self._partial = 0
         self._refused = dict.fromkeys(REFUSALS, 0)
         if token_file:
@@ -53,7 +56,7 @@ class PushApi:
         return app
 
     def collect(self, _: Snapshot) -> Iterator[Sample]:
-        yield Sample(REPORTS_ACCEPTED, NO_LABELS, NO_LABELS, self.accepted)
+        yield Sample(REPORTS_ACCEPTED, NO_LABELS, NO_LABELS, self._accepted)
         yield Sample(REPORTS_PARTIAL, NO_LABELS, NO_LABELS, self._partial)
         for reason, count in self._refused.items():
             yield Sample(REPORTS_REFUSED, NO_LABELS, Labels(reason=reason), count)
@@ -115,15 +118,19 @@ class PushApi:
         except OutOfOrderError as error:
             self._refused["out_of_order"] += 1
             return json_response({"warnings": [str(error)]})
-        self.accepted += 1
+        self._accepted += 1
         if not warnings:
             return web.Response(status=204)
         self._partial += 1
         self._throttle.warning("partial", "left out part of a report of %r: %s", report.source, warnings[0])
         return json_response({"warnings": warnings})
 
-    async def _list(self, _: web.Request) -> web.Response:
-        return json_response([source.report for source in self._store.sources() if not source.down])
+    async def _list(self, request: web.Request) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": "application/json"})
+        reports = [source.report for source in self._store.sources() if not source.down]
+        items = (b"," * bool(position) + encode(report) for position, report in enumerate(reports))
+        await self._sender.send(request, response, itertools.chain([b"["], items, [b"]\n"]))
+        return response
 
     async def _delete(self, request: web.Request) -> web.Response:
         name = request.match_info["source"]

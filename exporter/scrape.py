@@ -2,11 +2,10 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib.metadata import version
 
-from isal import isal_zlib
 from prometheus_client import ProcessCollector
 
 from ..collectors.model import NO_LABELS, Labels, LayerSamples, Metric, Sample, Snapshot
@@ -27,7 +26,6 @@ _OFFERS = {
     ("text/*", None): TEXT,
     ("*/*", None): TEXT,
 }
-_BATCH = 256 * 1024
 
 _throttle = Throttle(logging.getLogger("kvgauge.scrape"))
 _process = ProcessCollector(registry=None)
@@ -71,19 +69,6 @@ def run_collectors(collectors: Mapping[str, Collector], snapshot: Snapshot) -> l
         samples.append(Sample(COLLECTOR_SUCCESS, NO_LABELS, labels, success))
         samples.append(Sample(COLLECTOR_DURATION, NO_LABELS, labels, time.perf_counter() - started))
     return samples
-
-
-def batches(page: Iterable[bytes], gzip: bool) -> Iterator[tuple[bytes, bool]]:
-    """The response's body in pieces, each with whether it is the last. A slow reader holds one piece, not the page."""
-    compressor = isal_zlib.compressobj(1, wbits=31) if gzip else None
-    pieces, size = [], 0
-    for family in page:
-        pieces.append(compressor.compress(family) if compressor else family)
-        size += len(pieces[-1])
-        if size >= _BATCH:
-            yield b"".join(pieces), False
-            pieces, size = [], 0
-    yield b"".join(pieces) + (compressor.flush() if compressor else b""), True
 
 
 @cache

@@ -5,12 +5,14 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from .errors import ReportError
+from .errors import ReportError, ReportTooLargeError
 from .layers import fold_layers
 from .salvage import Salvage, check_row_count
 from .signals import signal_of
 from .text import decode_text, encoding_of
 from .types import Report
+
+MAX_GPUS = 128
 
 Format = Literal["json", "msgpack"]
 CONTENT_TYPES: dict[Format, str] = {"json": "application/json", "msgpack": "application/msgpack"}
@@ -49,6 +51,8 @@ def decode(body: bytes, format: Format = "json") -> Decoded:
         raise ReportError('source: missing; name the sender, as in {"source": "worker-0"}')
     # Prometheus treats an empty label as no label, so the two must be one identity here too.
     report.dp_rank = report.dp_rank or None
+    if report.gpus and len(report.gpus) > MAX_GPUS:
+        raise ReportTooLargeError(f"gpus: {len(report.gpus)} cards, and the limit is {MAX_GPUS}; send the source's own")
     if report.residency and report.residency.per_layer:
         _check_rows(report.residency.per_layer)
         fold_layers(report.residency)

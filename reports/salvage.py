@@ -2,9 +2,11 @@
 
 Each part is first handed whole to msgspec's strict decoder, which is all that a clean report needs. Only a part that
 fails is opened, one level at a time, its children staying raw bytes. So a bad value costs little, and nothing under an
-unknown key is ever built in memory.
+unknown key is ever built in memory. A large part is always opened: its objects could take 40 times its size, so its
+keys and rows are counted first.
 """
 
+import contextlib
 import functools
 import types
 from collections.abc import Callable, Sized
@@ -29,6 +31,7 @@ from .types import (
 MAX_KEYS = 1024
 MAX_SENT_LAYER_ROWS = 16384
 MAX_WARNINGS = 1000
+_LARGE_PART = 256 * 1024
 ALIASES: dict[tuple[type[Struct], str], str] = {
     (CacheResidencyReport, "imported_mapped_shards"): "imported_buffered_shards"
 }
@@ -118,17 +121,17 @@ class Salvage:
         return _decoder(self._make, kind).decode(raw)
 
     def _read(self, raw: _Bytes, kind: Any, path: str) -> Any:
-        try:
-            return self._decode(raw, kind | None)
-        except msgspec.ValidationError:
-            pass
         origin = get_origin(kind)
+        scalar = origin in (Annotated, Literal) or kind is bool
+        if scalar or len(raw) <= _LARGE_PART:
+            with contextlib.suppress(msgspec.ValidationError):
+                return self._decode(raw, kind | None)
+        if scalar:
+            return self._scalar(raw, kind, path)
         if origin is list:
             return self._rows(raw, path)
         if origin is dict:
             return self._mapping(raw, kind, path)
-        if origin in (Annotated, Literal) or kind is bool:
-            return self._scalar(raw, kind, path)
         return self._struct(raw, kind, path)
 
     def _open(self, raw: _Bytes, path: str) -> dict[str, Raw]:

@@ -1,10 +1,13 @@
 """Starting real programs, and waiting for them."""
 
 import contextlib
+import os
+import re
 import socket
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 
 
 def wait_for(probe, timeout=30, what=None):
@@ -58,6 +61,17 @@ class Process:
         except BaseException:
             self.kill()
             raise
+
+    def memory(self, figure="VmRSS"):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return 1024 * int(re.search(rf"{figure}:\s+(\d+)", status)[1])
+
+    def cpu_seconds(self):
+        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    def descriptors(self):
+        return len(list(Path(f"/proc/{self.process.pid}/fd").iterdir()))
 
     def stop(self):
         """Its exit status after SIGTERM."""

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
+TEST_DATA = Path(os.environ.get("KVGAUGE_TEST_DATA") or ROOT / ".tools/data")
 KVGAUGE = str(Path(sys.executable).with_name("kvgauge"))
 
 
@@ -36,7 +37,6 @@ def tool(*names):
 
 def data(relative):
     """A file or folder of the test data that is not ours to commit."""
-    folder = os.environ.get("KVGAUGE_TEST_DATA")
-    if not folder or not (Path(folder) / relative).exists():
-        missing(f"KVGAUGE_TEST_DATA does not name a folder that holds {relative}")
-    return Path(folder) / relative
+    if not (TEST_DATA / relative).exists():
+        missing(f"{TEST_DATA} has no {relative}: run .ci/fetch-data, or set KVGAUGE_TEST_DATA")
+    return TEST_DATA / relative

@@ -1,11 +1,9 @@
 """An engine's HTTP server, on loopback, serving captures or whatever a test gives it."""
 
-import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
-from tests.support.tools import ROOT
+from tests.support.tools import ROOT, TEST_DATA
 
 CAPTURES = ROOT / "tests/fixtures/captures"
 
@@ -16,7 +14,7 @@ def capture(folder, step):
 
 def copies(folder):
     """The cut-down capture, and the whole one too where the test data has it."""
-    whole = Path(os.environ.get("KVGAUGE_TEST_DATA", os.devnull)) / "captures" / folder
+    whole = TEST_DATA / "captures" / folder
     return [CAPTURES / folder, *([whole] if whole.is_dir() else [])]
 
 
