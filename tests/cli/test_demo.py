@@ -1,0 +1,74 @@
+import os
+import re
+import signal
+import socket
+
+import pytest
+
+from tests.support.processes import Process, closed_port
+from tests.support.sidecar import Sidecar
+from tests.support.tools import KVGAUGE, run
+from tests.support.web import Page, request
+
+
+@pytest.mark.parametrize("model", [["--tiny"], []], ids=["tiny", "SmolLM2"])
+def test_it_uses_every_tier_shows_an_absence_and_cleans_up(model, tmp_path):
+    if not model:
+        from tests.engine.support import pretrained
+
+        pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    with Process([KVGAUGE, "demo", *model, "--duration=0"], env={**os.environ, "TMPDIR": str(tmp_path)}) as demo:
+        address = demo.wait_until(lambda: re.search(r"Status page: http://(127.0.0.1:\d+)/\n", demo.log()), 120)[1]
+
+        def warm():
+            page = Page(request("GET", f"http://{address}/metrics").text)
+            held = page.by("tier", "kvcache_tier_bytes", source="demo")
+            hits = page.by("tier", "kvcache_prefix_hit_tokens_total", source="demo")
+            return len(held) == 3 and all(held.values()) and any(hits.values()) and page
+
+        page = demo.wait_until(warm, 240)
+        assert set(page.by("source", "kvcache_usage_ratio")) == {"demo"}
+        assert page.reason("usage", source="demo-without-usage") == "not_reported"
+        assert "demo-without-usage" in request("GET", f"http://{address}/").text
+        assert list(tmp_path.glob("kvgauge-demo-*"))
+
+        demo.process.send_signal(signal.SIGINT)
+        assert demo.process.wait(60) == 0
+        assert re.search(r"demo-without-usage +not reported", demo.log())
+        assert "Traceback" not in demo.log()
+    assert not list(tmp_path.glob("kvgauge-demo-*"))
+    with socket.create_server(("127.0.0.1", int(address.rpartition(":")[2]))):
+        pass  # Its sidecar has let the port go.
+
+
+def test_it_ends_by_itself_with_final_reports():
+    with Sidecar() as sidecar:
+        result = run("demo", "--tiny", "--duration=1s", f"--push={sidecar.push_url}", "--source=mine")
+        assert (result.returncode, "Status page" in result.stdout) == (0, False)
+        assert {each["source"]: each["final"] for each in sidecar.reports()} == {
+            "mine": True,
+            "mine-without-usage": True,
+        }
+
+
+def test_without_a_network_it_says_so_and_names_tiny(tmp_path):
+    with closed_port() as port:
+        offline = {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{port}"}
+        result = run("demo", env={**os.environ, **offline})
+    assert result.returncode == 1
+    assert "network" in result.stderr
+    assert "kvgauge demo --tiny needs no download" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--tiny", "--model=gpt2"], "--tiny and --model contradict each other"),
+        (["--duration=soon"], "--duration"),
+        (["--tiny", "--push=localhost:19841"], "must read like http://127.0.0.1:19841"),
+    ],
+)
+def test_a_bad_flag_names_the_fix(flags, message):
+    result = run("demo", *flags)
+    assert result.returncode != 0
+    assert message in result.stderr

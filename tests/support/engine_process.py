@@ -1,0 +1,93 @@
+"""kvgauge's engine on a small random model, reporting from a process of its own and doing as it is told.
+
+Each line on standard input calls a method of ``Session``, and the result is printed as a line of JSON.
+"""
+
+import contextlib
+import json
+import subprocess
+import sys
+
+from tests.support.processes import Process
+from tests.support.tools import ROOT
+
+BLOCK_TOKENS = 8
+TIER_BLOCKS = {"device": 20, "host": 20, "disk": 200}
+_ANSWER = "answer: "
+
+
+class EngineProcess(Process):
+    def __init__(self, push_url, folder, source="engine"):
+        command = [sys.executable, "-m", __name__, push_url, folder, source]
+        super().__init__(command, stdin=subprocess.PIPE, cwd=ROOT)
+
+    def _answers(self):
+        lines = self.log().split("\n")[:-1]
+        return [json.loads(line.removeprefix(_ANSWER)) for line in lines if line.startswith(_ANSWER)]
+
+    def do(self, *call):
+        before = len(self._answers())
+        self.process.stdin.write(json.dumps(call).encode() + b"\n")
+        self.process.stdin.flush()
+        return self.wait_until(lambda: self._answers()[before:], timeout=120)[0]
+
+
+class Session:
+    def __init__(self, folder):
+        from kvgauge.engine import CacheConfig, CacheEngine
+        from tests.engine.support import tiny
+
+        self.model = tiny()
+        shape = self.model.config
+        block = BLOCK_TOKENS * 2 * shape.num_hidden_layers * shape.num_key_value_heads * shape.head_dim * 4
+        budgets = {f"{tier}_budget": blocks * block for tier, blocks in TIER_BLOCKS.items()}
+        self.engine = CacheEngine(self.model, CacheConfig(**budgets, disk_path=folder, block_tokens=BLOCK_TOKENS))
+        self.held = contextlib.ExitStack()
+        self.hidden = False
+
+    def report(self):
+        report = self.engine.report()
+        if self.hidden:
+            report.schedule.cache_usage = None
+        return report
+
+    def prompt(self, seed, tokens):
+        import torch
+
+        return torch.randint(1, self.model.config.vocab_size, (1, tokens), generator=torch.manual_seed(seed))
+
+    def generate(self, seed, tokens):
+        """Whether the answer is the stock cache's."""
+        prompt, settings = self.prompt(seed, tokens), {"max_new_tokens": 8, "do_sample": False}
+        answer = self.engine.generate(prompt, **settings)
+        self.engine.flush()
+        return answer.equal(self.model.generate(prompt, **settings))
+
+    def hold(self, seed, tokens):
+        """Leave a request running."""
+        prompt = self.prompt(seed, tokens)
+        cache = self.held.enter_context(self.engine.cache_for(prompt))
+        self.model(prompt[:, cache.get_seq_length() :], past_key_values=cache)
+
+    def release(self):
+        self.held.close()
+
+    def hide_usage(self, hidden):
+        self.hidden = hidden
+
+
+def main(push_url, folder, source):
+    import msgspec
+    import torch
+
+    from kvgauge.reports import Reporter
+
+    session = Session(folder)
+    with torch.no_grad(), session.engine, Reporter(session.report, push_url, source, interval=0.2):
+        for line in sys.stdin:
+            method, *arguments = json.loads(line)
+            print(_ANSWER + msgspec.json.encode(getattr(session, method)(*arguments)).decode(), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
