@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 PACKAGES := $(patsubst %/py.typed,-p kvgauge.%,$(wildcard */py.typed))
 
-.PHONY: demo test lint generate install
+.PHONY: demo test lint bench generate install
 
 demo: $(READY)
 	$(BIN)/kvgauge demo $(ARGS)
@@ -18,6 +18,11 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	mkdir -p build/types && ln -sfn ../.. build/types/kvgauge
 	$(BIN)/mypy $(PACKAGES)
+
+# The peers are Pushgateway, which .ci/install-tools installs, and kvcache-simulator.
+bench: $(READY)
+	$(BIN)/python -m benchmarks.sidecar scrape start idle
+	$(BIN)/python -m benchmarks.upstreams
 
 generate: $(READY)
 	$(BIN)/python -m tests.generated

@@ -1,0 +1,197 @@
+"""kvgauge serve beside Pushgateway and a plain prometheus-client exporter, on the same series, taking turns.
+
+python -m benchmarks.sidecar [scrape] [start] [idle] [soak]
+"""
+
+import compileall
+import contextlib
+import gzip
+import http.client
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import msgspec
+
+from benchmarks.support import main, table
+from kvgauge.collectors.exposition import render
+from kvgauge.collectors.model import Snapshot, Source
+from kvgauge.collectors.samples import COLLECTORS
+from kvgauge.reports import CacheLayerResidencyStats, Report, Reporter, decode, encode
+from tests.support.processes import Process, free_port, wait_for
+from tests.support.prometheus import Prometheus, job
+from tests.support.reports import full_report
+from tests.support.sidecar import Sidecar
+from tests.support.tools import KVGAUGE, ROOT, tool
+from tests.support.upstream import FakeEngine
+from tests.system.soak import Soak
+
+LAYERS = 80
+ROUNDS = {8: 21, 80: 5}
+chance = random.Random(0)
+
+
+def fresh_report(source):
+    """Every field, with new values of the sizes that real ones have."""
+    fields = full_report(source, LAYERS)
+    del fields["gpus"]
+    for stats in (fields["residency"], *(row["stats"] for row in fields["residency"]["per_layer"])):
+        for name in CacheLayerResidencyStats.__struct_fields__:
+            stats[name] = chance.randrange(10**10 if "bytes" in name else 10**4)
+        stats["transfer_wait"] = chance.random()
+    return msgspec.convert(fields, Report)
+
+
+def as_text(report):
+    snapshot = Snapshot([Source(decode(encode(report)).report, time.time())])
+    return b"".join(render([sample for collect in COLLECTORS.values() for sample in collect(snapshot)], False))
+
+
+def timed(port, method, path, body=None, headers=None):
+    """Milliseconds from connecting until the answer's last byte, and the answer."""
+    began = time.perf_counter()
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request(method, path, body, headers or {})
+        response = connection.getresponse()
+        answer = response.read()
+    assert response.status < 300, answer
+    return 1000 * (time.perf_counter() - began), answer
+
+
+def prometheus_headers():
+    """What a real Prometheus asks for."""
+    with tempfile.TemporaryDirectory() as folder, FakeEngine("") as target:
+        with Prometheus(Path(folder), job(target.base.removeprefix("http://"))):
+            asked = wait_for(lambda: target.asked("/metrics"))[0]
+    return {name: asked[name] for name in ("Accept", "Accept-Encoding")}
+
+
+class Ours(Sidecar):
+    def __init__(self):
+        super().__init__("--push.ttl=10m")
+        self.port, self.push_port = (int(url.rpartition(":")[2]) for url in (self.web, self.push_url))
+
+    def take(self, report, _):
+        headers = {"Content-Type": "application/msgpack"}
+        return timed(self.push_port, "POST", "/api/v1/reports", encode(report, "msgpack"), headers)[0]
+
+
+class Pushgateway(Process):
+    def __init__(self):
+        self.port = free_port()
+        flags = [
+            f"--web.listen-address=127.0.0.1:{self.port}",
+            "--persistence.file=",
+            "--push.disable-consistency-check",
+        ]
+        super().__init__([tool("prometheus-pushgateway"), *flags])
+        self.wait_until(lambda: "Listening on" in self.log())
+
+    def take(self, report, text):
+        return timed(self.port, "PUT", f"/metrics/job/bench/source/{report.source}", text)[0]
+
+
+class Plain(Process):
+    def __init__(self):
+        self.port = free_port()
+        super().__init__([sys.executable, "-m", "benchmarks.plain_exporter", self.port], stdin=subprocess.PIPE)
+        self._taken = 0
+
+    def take(self, _, text):
+        self.process.stdin.write(text + b"\n")
+        self.process.stdin.flush()
+        self._taken += 1
+        self.wait_until(lambda: self.log().count("\n") == self._taken, 300)
+
+
+def scrape():
+    headers, rows = prometheus_headers(), []
+    print(f"Prometheus asks for {headers}\n")
+    for sources, rounds in ROUNDS.items():
+        with Ours() as ours, Pushgateway() as pushgateway, Plain() as plain:
+            peers = {"kvgauge": ours, "Pushgateway": pushgateway, "prometheus-client": plain}
+            pushes, scrapes, series = {name: [] for name in peers}, {name: [] for name in peers}, set()
+            for _ in range(rounds):
+                reports = [(report := fresh_report(f"worker-{n}"), as_text(report)) for n in range(sources)]
+                for name, peer in peers.items():
+                    for report, text in reports:
+                        pushes[name].append(peer.take(report, text))
+                        time.sleep(0.005)
+                    time.sleep(0.2)  # Pushgateway stores a push after it has answered.
+                    took, page = timed(peer.port, "GET", "/metrics", headers=headers)
+                    scrapes[name].append(took)
+                    series.add(gzip.decompress(page).count(b"\nkvcache_layer_"))
+            assert len(series) == 1, "the three do not serve the same series"
+            total = gzip.decompress(page).count(b"\nkvcache_")
+            rows.append(compared(f"Gzip scrape, {sources} sources ({total:,} series)", scrapes))
+            rows.append(compared(f"One push, {sources} sources", pushes))
+            memory = [f"{peer.memory('VmHWM') / 2**20:.0f} MiB" for peer in peers.values()]
+            rows.append([f"Peak memory, {sources} sources", *memory, ""])
+            rows.append([f"Slowest probe while scraped, {sources} sources", slowest_probe(ours, headers), "", "", ""])
+    table(["", *peers, "Against Pushgateway"], rows)
+
+
+def compared(name, timings):
+    ours, theirs, plain = (None if None in each else statistics.median(each) for each in timings.values())
+    return [name, f"{ours:.1f} ms", f"{theirs:,.1f} ms", f"{plain:,.0f} ms" if plain else "", f"{theirs / ours:.1f}x"]
+
+
+def slowest_probe(ours, headers):
+    scraper = threading.Thread(target=lambda: [timed(ours.port, "GET", "/metrics", headers=headers) for _ in range(20)])
+    scraper.start()
+    probes = []
+    while scraper.is_alive():
+        probes.append(timed(ours.port, "GET", "/-/healthy")[0])
+        time.sleep(0.005)
+    return f"{max(probes):.0f} ms"
+
+
+def start():
+    for package in ("cli", "collectors", "exporter", "forecast", "reports"):
+        compileall.compile_dir(ROOT / package, quiet=1)  # As pip does when it installs.
+
+    def until_ready():
+        port, began = free_port(), time.perf_counter()
+        with Process([KVGAUGE, "serve", f"--web.listen-address=127.0.0.1:{port}", "--push.listen-address=127.0.0.1:0"]):
+            while True:
+                with contextlib.suppress(ConnectionError):
+                    timed(port, "GET", "/-/ready")
+                    return time.perf_counter() - began
+                time.sleep(0.005)
+
+    print(f"Ready after {statistics.median(until_ready() for _ in range(9)):.2f} s")
+
+
+def idle(seconds=30):
+    headers = prometheus_headers()
+    with Ours() as ours, contextlib.ExitStack() as reporters:
+        for number in range(8):
+            reporters.enter_context(Reporter(lambda: fresh_report("worker"), ours.push_url, f"worker-{number}"))
+            time.sleep(1 / 8)
+        timed(ours.port, "GET", "/metrics", headers=headers)
+        began, used = time.monotonic(), ours.cpu_seconds()
+        for _ in range(seconds // 5):
+            time.sleep(5)
+            timed(ours.port, "GET", "/metrics", headers=headers)
+        share = (ours.cpu_seconds() - used) / (time.monotonic() - began)
+    print(f"8 sources pushing once a second, and a scrape every 5 s: {share:.2%} of a core")
+
+
+def soak():
+    run = Soak().run(600)
+    memory, descriptors = run.growth()
+    print(
+        f"{run.pushes + run.visits:,} pushes, {run.visits:,} passing sources, {sum(run.scrapes):,} scrapes, "
+        f"{run.batches:,} event batches and {run.outages} upstream outages: none missed or mixed.\n"
+        f"From the second quarter to the last: {memory / 2**20:+.1f} MiB, {descriptors:+} descriptors. "
+        f"Peak: {max(run.readings)[0] / 2**20:.0f} MiB."
+    )
+
+
+if __name__ == "__main__":
+    main(scrape, start, idle, soak)
