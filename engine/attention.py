@@ -1,13 +1,15 @@
 """Attention over keys that arrive in runs, with a running softmax."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 
 # The one public attention call does not return the log-sum-exp that joining two runs takes.
 _FUSED_CPU = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _FEW_QUERIES = 64
-_LEAST_PART = 1024  # keys
+_LEAST_PART = 256  # keys
+_MOST_PARTS = 16
 
 
 @dataclass(frozen=True)
@@ -32,14 +34,9 @@ class RunningSoftmax:
         """Take in a run. ``mask`` is ``[query, key]``, added to the scores. A ``causal`` run is the queries' own."""
         if not key.is_cpu or self._scoring.softcap or key.shape[-1] != value.shape[-1]:
             self._join(*self._plain(key, value, mask, causal))
-            return
-        few = self._query.shape[1] <= _FEW_QUERIES and mask is None and not causal
-        parts = min(2 * torch.get_num_threads(), key.shape[1] // _LEAST_PART) if few else 0
-        if parts > 1:
-            even = key.shape[1] // parts * parts
-            self._join(*self._in_parts(key[:, :even], value[:, :even], parts))
-            key, value = key[:, even:], value[:, even:]
-        if key.shape[1]:
+        elif self._query.shape[1] <= _FEW_QUERIES and key.shape[1] >= 2 * _LEAST_PART and mask is None and not causal:
+            self._join(*self._in_parts(key, value))
+        else:
             self._join(*self._fused(key, value, mask, causal))
 
     def _join(self, output: torch.Tensor, log_sum: torch.Tensor, other_bytes: int) -> None:
@@ -74,16 +71,20 @@ class RunningSoftmax:
         output, log_sum = _FUSED_CPU(query, key, value, 0.0, causal, attn_mask=mask, scale=self._scoring.scale)
         return output.reshape(heads, queries, size), log_sum.reshape(heads, queries, 1), _size(mask)
 
-    def _in_parts(self, key: torch.Tensor, value: torch.Tensor, parts: int) -> tuple[torch.Tensor, torch.Tensor, int]:
-        """The kernel shares out heads and queries among threads. With few of both, cut the keys up instead."""
+    def _in_parts(self, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, int]:
+        """The kernel shares out heads and queries among threads. With few of both, cut the keys up instead.
+
+        A part is also small enough to stay in the processor's cache from one head to the next.
+        """
         heads, queries, size = self._query.shape
-        shared = len(key)
-        query = self._query.reshape(1, shared, -1, size).expand(parts, -1, -1, -1)
-        key, value = (tensor.view(shared, parts, -1, size).transpose(0, 1) for tensor in (key, value))
-        outputs, log_sums = _FUSED_CPU(query, key, value, scale=self._scoring.scale)
-        output = (outputs * log_sums.softmax(0).unsqueeze(-1)).sum(0)
-        log_sum = log_sums.logsumexp(0)
-        return output.reshape(heads, queries, size), log_sum.reshape(heads, queries, 1), outputs.nbytes
+        parts = min(_MOST_PARTS, key.shape[1] // _LEAST_PART)
+        step, extra = divmod(key.shape[1], parts)
+        query = self._query.reshape(1, len(key), -1, size).expand(parts, -1, -1, -1)
+        key, value = (tensor.unfold(1, step + extra, step).permute(1, 0, 3, 2) for tensor in (key, value))
+        mask = _overlap_mask(parts, step, extra, key.dtype) if extra else None
+        outputs, log_sums = _FUSED_CPU(query, key, value, attn_mask=mask, scale=self._scoring.scale)
+        output = (outputs * log_sums.softmax(0).unsqueeze(-1)).sum(0).reshape(heads, queries, size)
+        return output, log_sums.logsumexp(0).reshape(heads, queries, 1), outputs.nbytes + _size(mask)
 
     def _plain(
         self, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, causal: bool
@@ -102,6 +103,14 @@ class RunningSoftmax:
         weights = scores.div_(total).to(value.dtype)
         output = (weights.view(len(key), -1, key.shape[1]) @ value).view(heads, queries, -1)
         return output, top + total.log(), scores.nbytes + _size(mask) + (weights is not scores) * weights.nbytes
+
+
+@lru_cache(maxsize=8)
+def _overlap_mask(parts: int, step: int, extra: int, dtype: torch.dtype) -> torch.Tensor:
+    """Parts must be equally long, so each runs ``extra`` keys into the next. Only the last one may count those."""
+    mask = torch.zeros(parts, 1, 1, step + extra, dtype=dtype, device="cpu")
+    mask[:-1, ..., step:] = -torch.inf
+    return mask
 
 
 def _size(mask: torch.Tensor | None) -> int:

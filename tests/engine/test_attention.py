@@ -12,7 +12,7 @@ from tests.engine.support import assert_same
 
 @settings(max_examples=80)
 @given(
-    runs=st.lists(st.sampled_from([1, 5, 300, 2048, 2051]), max_size=3),
+    runs=st.lists(st.sampled_from([1, 5, 300, 513, 2048, 2051, 8203]), max_size=3),
     queries=st.sampled_from([1, 2, 70]),
     shared=st.sampled_from([1, 2, 4]),
     value_size=st.sampled_from([8, 6]),
