@@ -5,6 +5,7 @@ python -m benchmarks.upstreams [pages] [events] [memory] [curve]
 ``pages`` and ``curve`` read the whole captures and the conversation trace from KVGAUGE_TEST_DATA.
 """
 
+import itertools
 import json
 import math
 import random
@@ -13,6 +14,7 @@ import subprocess
 import sys
 import time
 import timeit
+from collections import defaultdict
 
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
@@ -43,19 +45,24 @@ def pages():
     table(["Page", "kvgauge, page to reports", "prometheus-client, parsing alone"], rows)
 
 
-def churn(capacity, blocks, per_event):
-    """Batches of 256 stores and, once the cache is full, 256 removals. Half of the stores are of evicted blocks."""
+def churn(capacity, blocks, per_store, per_removal):
+    """Batches of 256 stores and, once the cache is full, 256 removals. Half of the stores are of evicted blocks.
+
+    SGLang stores and removes chains of blocks. vLLM removes single blocks, and stores single ones while it decodes.
+    """
     chance = random.Random(0)
     cached, evicted = [], []
     for number in range(blocks // 256):
         events = []
-        for _ in range(256 // per_event):
-            if len(cached) * per_event >= capacity:
+        for _ in range(256 // per_store):
+            if len(cached) * per_store >= capacity:
                 evicted.append(take(cached, chance))
-                events.append(removed(*reversed(evicted[-1])))
+                events += [
+                    removed(*evicted[-1][::-1][at : at + per_removal]) for at in range(0, per_store, per_removal)
+                ]
             returns = len(evicted) > 100 and chance.random() < 0.5
-            cached.append(take(evicted, chance) if returns else [chance.getrandbits(64) for _ in range(per_event)])
-            events.append(stored(*cached[-1], token_ids=[31_000] * 16 * per_event))
+            cached.append(take(evicted, chance) if returns else [chance.getrandbits(64) for _ in range(per_store)])
+            events.append(stored(*cached[-1], token_ids=[31_000] * 16 * per_store))
         yield batch(number, *events)
 
 
@@ -81,19 +88,28 @@ def follow(messages, capacity):
 
 def events():
     rows = []
-    for capacity, blocks, per_event in ((10**4, 200_000, 16), (10**5, 2_000_000, 16), (10**4, 200_000, 1)):
-        messages = list(churn(capacity, blocks, per_event))
+    for capacity, *shape in ((10**4, 16, 16), (10**5, 16, 16), (10**4, 16, 1), (10**4, 1, 1)):
+        messages = list(churn(capacity, 20 * capacity, *shape))
         count = sum(len(event.block_hashes) for frames in messages for event in decode_message(frames).events())
         seconds, _, _ = follow(messages, capacity)
         decoding = median_seconds(lambda messages=messages: all(msgspec.msgpack.decode(m[2]) for m in messages), 1)
         rows.append(
-            [f"{capacity:,}", str(per_event), f"{count:,}", f"{count / seconds:,.0f}", f"{count / decoding:,.0f}"]
+            [
+                f"{capacity:,}",
+                "{}; {}".format(*shape),
+                f"{count:,}",
+                f"{count / seconds:,.0f}",
+                f"{count / decoding:,.0f}",
+            ]
         )
-    table(["Cache, in blocks", "Blocks an event", "Block events", "A CPU second", "Decoding them whole, alone"], rows)
+    table(
+        ["Cache, in blocks", "Blocks a store; a removal", "Block events", "A CPU second", "Decoding them whole, alone"],
+        rows,
+    )
 
 
 def memory():
-    _, grown, page = follow(list(churn(125_000, 2_600_000, 16)), 125_000)
+    _, grown, page = follow(list(churn(125_000, 2_600_000, 16, 16)), 125_000)
     tracked = page.value("kvgauge_event_tracked_blocks")
     print(f"{tracked:,.0f} blocks tracked: a peak {grown / 2**20:.0f} MiB higher, {grown / tracked:.0f} bytes a block")
 
@@ -114,7 +130,8 @@ def curve():
     table(["Whole command", "Time"], rows)
 
     once = list(read_trace(trace, 512))
-    tenfold = [([10 * block + copy for block in chain], length) for chain, length in once for copy in range(10)]
+    ids = defaultdict(itertools.count().__next__)  # In the order of their first use, as in the trace.
+    tenfold = [([ids[block, copy] for block in chain], length) for chain, length in once for copy in range(10)]
     small, large = (median_seconds(lambda each=each: hit_curve(each, 512), 3) for each in (once, tenfold))
     blocks = sum(len(chain) for chain, _ in once)
     bound = 10 * math.log(10 * blocks) / math.log(blocks)

@@ -34,10 +34,8 @@ class EvictedBlocks:
         self.stack = LruStack(self.stack.limit)
 
     def recomputed(self, chain: Sequence[Hashable], parent: Hashable, block_tokens: int, capacity: int) -> None:
-        """Note that ``chain`` was computed. Call it for a whole batch before any of that batch changes the stack."""
+        """A ``chain`` that begins with an evicted block was computed. Call it before its batch changes the stack."""
         depths = self.stack.depths(chain)
-        if not depths:
-            return
         # A prefill in chunks stores one request's blocks in several pieces.
         found = self._by_last_block.pop(parent, None)
         if found is None:

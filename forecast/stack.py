@@ -26,10 +26,8 @@ class LruStack:
     def __len__(self) -> int:
         return len(self._slots)
 
-    def depth(self, key: Hashable) -> int | None:
-        """1 for the key used last; ``None`` for one never used, removed or forgotten."""
-        slot = self._slots.get(key)
-        return None if slot is None else self._depth_of(slot)
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._slots
 
     def _depth_of(self, slot: int) -> int:
         group = slot >> _BITS
@@ -43,7 +41,7 @@ class LruStack:
     def depths(self, chain: Iterable[Hashable]) -> list[int]:
         """For each leading block of a prefix chain that is known, the smallest cache in which it would hit.
 
-        A block hits only if all before it do, so the list never falls.
+        That is 1 for the key used last. A block hits only if all before it do, so the list never falls.
         """
         needed: list[int] = []
         depth, deepest, previous = 0, 0, -2
@@ -67,7 +65,7 @@ class LruStack:
         if len(set(fresh)) < len(fresh):
             fresh = list(dict.fromkeys(reversed(fresh)))[::-1]
         self.remove_all(fresh)
-        if len(self._keys) > 2 * len(self._slots) + _FANOUT:
+        if len(self._keys) > 1.5 * len(self._slots) + _FANOUT:
             self._renumber()
         self._append(fresh)
         self.resize(self.limit)
@@ -106,7 +104,8 @@ class LruStack:
                 slot += added
 
     def _renumber(self) -> None:
-        """Close up the empty slots, once they outnumber the others."""
+        """Close up the empty slots. The dict is made anew too: left to itself, it would triple its table to do so."""
+        self._slots = {}
         keys = list(compress(self._keys, self._occupied))
         self._keys, self._occupied, self._groups, self._regions, self._deepest = [], bytearray(), [], [], 0
         self._append(keys)

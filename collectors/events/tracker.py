@@ -1,32 +1,24 @@
 """One publisher's cache, as its events describe it, and how much of that is known for sure."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import filterfalse
 
 from ...forecast.evictions import SCALES, EvictedBlocks
 from ...reports.types import Tier
+from .plan import SLICE, Change, Plan
 from .pool import Pool, Traffic, tier_of
 from .wire import Cleared, Hash, Message, Removed, Stored, Unreadable
 
-# Work is handed back to the event loop after about this many blocks.
-SLICE = 2048
 MAX_POOLS = 16
 # The largest prime below 2^60. An int of 60 bits takes 32 bytes in CPython, and one of 64 bits takes 48.
 _MODULUS = 2**60 - 93
 _MANY = 2
+# What an event costs beyond its blocks, in blocks.
+_OVERHEAD = 8
 
 
-class _Change(NamedTuple):
-    stored: bool
-    pool: Pool
-    keys: list[int]
-
-
-def _keys(hashes: list[Hash], group: int | None) -> list[int]:
-    """Hybrid models repeat a hash in each cache group, where it is another block."""
-    salt = (group or 0) * 0x9E3779B97F4A7C15
-    numbers = (each % 2**64 if isinstance(each, int) else int.from_bytes(each) for each in hashes)
-    return [(number + salt) % _MODULUS for number in numbers]
+def _keys(hashes: list[Hash], salt: int) -> list[int]:
+    return [((each % 2**64 if isinstance(each, int) else int.from_bytes(each)) + salt) % _MODULUS for each in hashes]
 
 
 class Tracker:
@@ -93,59 +85,66 @@ class Tracker:
         self._counted_to = max(self._counted_to, self.next)
 
         # Depths are those from before the batch, so all of it is weighed before any of it takes effect.
-        changes: list[_Change | Cleared | Unreadable] = []
-        for number, event in enumerate(message.events(), 1):
-            if isinstance(event, Stored | Removed):
-                yield from self._weigh(event, changes)
-            else:
-                changes.append(event)
-            if not number % 64:
-                yield
+        plan = Plan()
+        yield from self._weigh(message, plan)
         done = 0
-        for change in changes:
+        for step in plan.steps:
             if self.next is None:  # Between two slices, a page showed that the engine has restarted.
                 return
-            if isinstance(change, _Change):
-                self._change(change, message.time, counted)
-                done += len(change.keys)
-            elif isinstance(change, Cleared):
+            if isinstance(step, Change):
+                self._change(step, message.time, counted)
+                done += len(step.removed) + len(step.stored)
+            elif isinstance(step, Cleared):
                 self._clear()
             else:
                 self.malformed += 1
-                if change.changed_blocks:
+                if step.changed_blocks:
                     self._lose()
-            if (done := done + 8) >= SLICE:
+            if (done := done + _OVERHEAD) >= SLICE:
                 done = 0
                 yield
 
-    def _weigh(self, event: Stored | Removed, changes: list[_Change | Cleared | Unreadable]) -> Iterator[None]:
-        pool = self._pool(event)
-        if pool is None:
-            changes.append(Unreadable(changed_blocks=True))
-            return
-        self.grouped |= bool(event.group_idx)
-        parent = None
-        if isinstance(event, Stored):
-            pool.block_tokens = event.block_size or pool.block_tokens
-            parent = None if event.parent_block_hash is None else _keys([event.parent_block_hash], None)[0]
-        for start in range(0, len(event.block_hashes), SLICE):
-            if start:
+    def _weigh(self, message: Message, plan: Plan) -> Iterator[None]:
+        done = 0
+        for event in message.events():
+            if (done := done + _OVERHEAD) >= SLICE:
+                done = 0
                 yield
-            keys = _keys(event.block_hashes[start : start + SLICE], event.group_idx)
-            changes.append(_Change(isinstance(event, Stored), pool, keys))
-            if isinstance(event, Stored) and pool is self.device:
-                self._weigh_store(keys, parent)
-                parent = keys[-1]
+            if isinstance(event, (Cleared, Unreadable)):
+                plan.interrupt(event)
+                continue
+            pool = self.device if event.medium == "GPU" else self._pool(event)
+            if pool is None:
+                plan.interrupt(Unreadable(changed_blocks=True))
+                continue
+            salt, hashes = 0, event.block_hashes
+            if event.group_idx:  # Hybrid models repeat a hash in each cache group, where it is another block.
+                self.grouped, salt = True, event.group_idx * 0x9E3779B97F4A7C15
+            for start in range(0, len(hashes), SLICE):
+                if start:
+                    yield
+                keys = _keys(hashes[start : start + SLICE], salt)
+                done += len(keys)
+                if isinstance(event, Removed):
+                    plan.remove(pool, keys)
+                    continue
+                pool.block_tokens = event.block_size or pool.block_tokens
+                plan.store(pool, keys)
+                if pool is self.device:
+                    self._weigh_store(keys, hashes[start - 1] if start else event.parent_block_hash)
 
-    def _weigh_store(self, keys: list[int], parent: int | None) -> None:
-        computed = uncached = [key for key in keys if key not in self.device.blocks]
+    def _weigh_store(self, keys: list[int], parent: Hash | None) -> None:
+        computed = uncached = list(filterfalse(self.device.blocks.__contains__, keys))
         for pool in self.pools.values():
-            computed = [key for key in computed if key not in pool.blocks]
+            computed = list(filterfalse(pool.blocks.__contains__, computed))
         # A block that came up from a lower tier is among the engine's hits already.
         self.reloaded_tokens += (len(uncached) - len(computed)) * self.device.block_tokens
+        if not computed or computed[0] not in self.evicted.stack:
+            return
         if self.capacity:
-            self.evicted.recomputed(computed, parent, self.device.block_tokens, self.capacity)
-        elif computed and self.evicted.stack.depth(computed[0]):
+            parent_key = None if parent is None else _keys([parent], 0)[0]
+            self.evicted.recomputed(computed, parent_key, self.device.block_tokens, self.capacity)
+        else:
             self.epoch += 1
 
     def _pool(self, event: Stored | Removed) -> Pool | None:
@@ -158,31 +157,26 @@ class Tracker:
             self.traffic.setdefault(pool.tier, Traffic())
         return self.pools.get(key)
 
-    def _change(self, change: _Change, time: float, counted: bool) -> None:
-        stored, pool, keys = change
+    def _change(self, change: Change, time: float, counted: bool) -> None:
+        pool, stack = change.pool, self.evicted.stack
         traffic = self.traffic[pool.tier] if counted else None
-        stack = self.evicted.stack
-        if stored:
-            pool.store(keys, time)
-            if pool is self.device:
-                stack.remove_all(keys)
-            gone = []
-        else:
-            gone = pool.remove(keys, time, traffic)
-        if traffic and stored:
-            traffic.stored += len(keys)
-        elif traffic:
-            traffic.removed += len(keys)
+        gone = pool.remove(change.removed, time, traffic)
+        pool.store(change.stored, time)
+        if traffic:
+            traffic.removed += len(change.removed)
+            traffic.stored += len(change.stored)
 
         room = self.max_blocks - self._resident()
         if room < 0:
             self.overflowed = True
             self._lose()
             return
+        if pool is self.device:
+            stack.limit = None
+            stack.push_all(gone)
+            stack.remove_all(change.stored)
         # One capacity deeper than the largest scale needs: a batch's evictions come before its returns leave the stack.
         stack.resize(min(room, SCALES[-1] * self.capacity) if self.capacity else room)
-        if pool is self.device:
-            stack.push_all(gone)
 
     def _resident(self) -> int:
         return len(self.device.blocks) + sum(len(pool.blocks) for pool in self.pools.values())

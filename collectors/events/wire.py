@@ -5,7 +5,8 @@ their bytes, and no error from here quotes any of a message.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -93,10 +94,12 @@ class _Batch(Struct, array_like=True):
 Event = Stored | Removed | Cleared | Unreadable
 
 _ERRORS = (msgspec.DecodeError, ValueError, RecursionError)
+_AT_A_TIME = 256
+_place = attrgetter("medium", "group_idx", "locality", "ownership")
 _ARRAY_MARKS = frozenset((*range(0x90, 0xA0), 0xDC, 0xDD))
 _KNOWN = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
 _batch = msgspec.msgpack.Decoder(_Batch).decode
-_as_map: Any = msgspec.msgpack.Decoder(Stored | Removed | Cleared).decode
+_as_map: Callable[[Raw], Event] = msgspec.msgpack.Decoder(Stored | Removed | Cleared).decode
 _as_array: Any = msgspec.msgpack.Decoder(_StoredArray | _RemovedArray | _ClearedArray).decode
 
 
@@ -107,15 +110,22 @@ class Message(NamedTuple):
     raw_events: list[Raw]
 
     def events(self) -> Iterator[Event]:
-        """Decoded one at a time, less those of a type that is not known."""
+        """Decoded a few at a time, less those of a type that is not known."""
         hashes = 0
-        for raw in self.raw_events:
-            event = _event(raw)
-            if isinstance(event, Stored | Removed) and (hashes := hashes + len(event.block_hashes)) > MAX_HASHES:
-                yield Unreadable(changed_blocks=True)
-                return
-            if event is not None:
-                yield event
+        for start in range(0, len(self.raw_events), _AT_A_TIME):
+            events: list[Event] = []
+            run: Removed | None = None
+            for event in map(_event, self.raw_events[start : start + _AT_A_TIME]):
+                if isinstance(event, (Stored, Removed)) and (hashes := hashes + len(event.block_hashes)) > MAX_HASHES:
+                    yield from (*events, Unreadable(changed_blocks=True))
+                    return
+                # vLLM sends an event for each block that it removes; a run of them is handled faster as one.
+                if run is not None and isinstance(event, Removed) and _place(event) == _place(run):
+                    run.block_hashes += event.block_hashes
+                elif event is not None:
+                    events.append(event)
+                    run = event if isinstance(event, Removed) else None
+            yield from events
 
 
 def decode_message(frames: Sequence[bytes]) -> Message:
@@ -134,7 +144,9 @@ def decode_message(frames: Sequence[bytes]) -> Message:
 def _event(raw: Raw) -> Event | None:
     is_array = memoryview(raw)[0] in _ARRAY_MARKS
     try:
-        event: Event | _StoredArray | _RemovedArray | _ClearedArray = _as_array(raw) if is_array else _as_map(raw)
+        if not is_array:
+            return _as_map(raw)
+        event = _as_array(raw)
     except _ERRORS:
         try:
             typed: Any = msgspec.msgpack.decode(raw, type=_TypedArray if is_array else _Typed)
@@ -146,6 +158,4 @@ def _event(raw: Raw) -> Event | None:
             return Stored(event.block_hashes, event.parent_block_hash, event.block_size, event.medium, event.group_idx)
         case _RemovedArray():
             return Removed(event.block_hashes, event.medium, event.group_idx)
-        case _ClearedArray():
-            return Cleared()
-    return event
+    return Cleared()

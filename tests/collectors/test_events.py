@@ -5,8 +5,11 @@ from collections import OrderedDict
 
 import msgspec
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from kvgauge.collectors.events.replica import Replica
+from kvgauge.collectors.events.tracker import Tracker
 from kvgauge.collectors.events.wire import MalformedError, decode_message
 from kvgauge.collectors.upstream import History
 from tests.collectors.support import RESIDENT, scrape
@@ -218,3 +221,25 @@ def test_a_hybrid_model_has_residency_and_no_forecast():
     engine = Engine()
     engine.send(stored(1, group_idx=0), stored(1, group_idx=1))
     assert (engine.blocks(), engine.scrape().reason("forecast")) == ({"device": 2}, "unsupported")
+
+
+HASHES, MEDIA = st.lists(st.integers(1, 6), min_size=1, max_size=3), st.sampled_from(["GPU", "GPU", "CPU"])
+EVENTS = st.builds(
+    lambda kind, hashes, medium: kind(*hashes, medium=medium), st.sampled_from([stored, removed]), HASHES, MEDIA
+)
+
+
+@settings(max_examples=300)
+@given(st.lists(st.one_of(*[EVENTS] * 8, st.just(CLEARED)), max_size=25))
+def test_events_that_are_merged_leave_what_they_would_one_by_one(events):
+    def state(batches):
+        tracker = Tracker(100)
+        for number, members in enumerate(batches):
+            list(tracker.apply(decode_message(batch(number, *members, time=1.0))))
+        return (
+            [(set(pool.blocks), len(pool)) for pool in (tracker.device, *tracker.pools.values())],
+            [tracker.evicted.stack.depths([key]) for key in range(1, 7)],
+            {tier: (each.stored, each.removed, each.lifetimes()) for tier, each in tracker.traffic.items()},
+        )
+
+    assert state([events]) == state([event] for event in events)

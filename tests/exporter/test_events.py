@@ -7,7 +7,7 @@ import threading
 import pytest
 import zmq
 
-from kvgauge.collectors.events.tracker import SLICE
+from kvgauge.collectors.events.plan import SLICE
 from tests.support.events import Publisher, batch, recorded, removed, stored, vllm_page
 from tests.support.processes import free_port, wait_for
 from tests.support.prometheus import lint

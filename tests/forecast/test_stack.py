@@ -24,11 +24,11 @@ def test_depths_equal_a_plain_list(limit):
             for key in reversed(chain):
                 plain = [key, *(other for other in plain if other != key)][:limit]
         assert len(stack) == len(plain)
-    assert [stack.depth(key) for key in plain] == list(range(1, len(plain) + 1))
+    assert [stack.depths([key]) for key in plain] == [[depth] for depth in range(1, len(plain) + 1)]
 
 
 def test_depths_stay_exact_across_regions_and_renumbering():
     stack = LruStack(limit=150_000)
     for start in range(0, 400_000, 1000):
         stack.push_all(range(start, start + 1000))
-    assert [stack.depth(key) for key in (399_999, 300_000, 250_000, 249_999)] == [1, 100_000, 150_000, None]
+    assert stack.depths([399_999, 300_000, 250_000, 249_999]) == [1, 100_000, 150_000]
