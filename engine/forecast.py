@@ -11,15 +11,18 @@ from .store import Store
 _SCALES: tuple[Scale, ...] = get_args(Scale)
 
 
+def _capacity(store: Store, scale: float) -> int:
+    """In blocks. The last request's tail and the spare slots hold no prefix when the next request looks."""
+    spare = sum(store.placement.spare_slots(tier, store.chunk_pages, scale) for tier in TIERS[:2])
+    return int(scale * sum(store.tiers.slots.values())) - spare - 1
+
+
 class Forecast:
     """Replays lookups against one LRU stack of block keys. It fits a model whose layers all keep the whole context."""
 
     def __init__(self, store: Store) -> None:
         self._ledger, self._block_tokens = store.ledger, store.layout.block_tokens
-        slots = sum(store.tiers.slots.values())
-        # The last request's tail and the spare slots hold no prefix when the next request looks.
-        unused = 1 + sum(store.placement.spare_slots(tier, store.chunk_pages) for tier in TIERS[:2])
-        self._capacities = {scale: int(float(scale) * slots) - unused for scale in _SCALES}
+        self._capacities = {scale: _capacity(store, float(scale)) for scale in _SCALES}
         self._stack = LruStack(limit=max(1, *self._capacities.values()))
         self.used([page.key for page in sorted(store.catalog.pages, key=lambda page: -page.last_used) if page.key])
 

@@ -27,12 +27,15 @@ class Placement:
                 return False
         return True
 
-    def spare_slots(self, tier: Tier, wanted: int) -> int:
-        """Slots to keep free, so that pages leave in the background and not while a request waits for their slot."""
+    def spare_slots(self, tier: Tier, wanted: int, scale: float = 1) -> int:
+        """Slots to keep free, so that pages leave in the background and not while a request waits for their slot.
+
+        ``scale`` asks about a tier that many times as large.
+        """
         slots = self._tiers.slots
         to_disk = slots["disk"] and (tier == "host" or not slots["host"])
         to_host = tier == "device" and slots["host"] and self._tiers.link.asynchronous
-        return min(wanted, slots[tier] // 8) if to_disk or to_host else 0
+        return min(wanted, int(scale * slots[tier]) // 8) if to_disk or to_host else 0
 
     def work_ahead(self, wanted: int) -> None:
         """Start the transfers that free the spare slots."""

@@ -27,7 +27,7 @@ def run(scale, shape, folder):
 
 
 @pytest.mark.parametrize("shape", [(80,), (16, 24, 40)], ids=["device", "three tiers"])
-def test_half_and_twice_the_size_are_forecast_within_two_points(shape, tmp_path):
+def test_half_and_twice_the_size_are_forecast_within_one_point(shape, tmp_path):
     reports = {scale: run(float(scale), shape, tmp_path / scale) for scale in ("0.5", "1", "2")}
     forecast = reports["1"].forecast
     assert list(forecast.hit_tokens) == ["0.25", "0.5", "1", "2", "4", "8"]
@@ -38,7 +38,7 @@ def test_half_and_twice_the_size_are_forecast_within_two_points(shape, tmp_path)
     predicted = {scale: forecast.hit_tokens[scale] / forecast.query_tokens for scale in real}
     print(f"real {real}, forecast {predicted}")
     assert real["0.5"] + 0.05 < real["1"] < real["2"] - 0.05  # or any forecast would do
-    assert predicted == pytest.approx(real, abs=0.02)
+    assert predicted == pytest.approx(real, abs=0.01)
 
 
 def test_adopted_blocks_are_in_the_forecast(tmp_path):
