@@ -14,30 +14,28 @@ from ..reports import Report, Reporter
 from ..reports.text import read_text
 from .engine_options import engine_errors, engine_flags, model_flags
 from .models import context_limit, load_model
-from .options import flag, require_engine
+from .options import FILE, SOURCE_NAME, flag, require_engine
 from .prompts import read_prompts
 
 if TYPE_CHECKING:
     from ..engine import CacheEngine
-
-_PATH = click.Path(path_type=Path)
 
 
 @click.command()
 @click.argument("prompts", nargs=-1, metavar="[PROMPT]...")
 @flag("--model", "name", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A Hugging Face name, or a folder.")
 @model_flags
-@flag("--prompt-file", type=_PATH, help="Prompts, one a line, or as JSON Lines. - is standard input.")
-@flag("--prefix-file", type=_PATH, help="Text to put before every prompt, such as a document to ask about.")
+@flag("--prompt-file", type=FILE, help="Prompts, one a line, or as JSON Lines. - is standard input.")
+@flag("--prefix-file", type=FILE, help="Text to put before every prompt, such as a document to ask about.")
 @flag("--chat/--no-chat", default=True, help="Use the model's chat template, if it has one.")
 @flag("--max-new-tokens", type=click.IntRange(1), default=128, help="The longest answer.")
 @flag("--temperature", type=click.FloatRange(0, 100), default=0.0, help="0 always takes the likeliest token.")
 @flag("--json", "as_json", is_flag=True, help="Print a JSON object for each prompt.")
 @flag("--push", metavar="URL", help="Send reports to a sidecar, such as http://127.0.0.1:19841.")
-@flag("--source", help="The name that reports are sent under.")
+@flag("--source", type=SOURCE_NAME, help="The name that reports are sent under.")
 @flag("--salt", default="", help="Blocks are shared only between runs with the same salt.")
-@flag("--load-prompt-cache", type=_PATH, multiple=True, help="A prompt cache to reuse; repeatable.")
-@flag("--save-prompt-cache", type=_PATH, help="Save the first prompt's KV as this new folder.")
+@flag("--load-prompt-cache", type=FILE, multiple=True, help="A prompt cache to reuse; repeatable.")
+@flag("--save-prompt-cache", type=FILE, help="Save the first prompt's KV as this new folder.")
 @engine_flags
 def generate(
     prompts: tuple[str, ...],
