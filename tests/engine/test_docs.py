@@ -31,7 +31,7 @@ def test_the_python_examples_print_what_their_comments_say(model, tmp_path, caps
     code = "\n".join(blocks("python"))
     stand_ins = {
         MODEL: model,
-        "* 60": "* 12",  # as many full blocks, at a token a character
+        "* 70": "* 12",  # as many full blocks, at a token a character
         "http://127.0.0.1:19841": f"unix:{tmp_path}/nobody",
         "cache=cache": f"{keyword}=cache",
     }
@@ -44,7 +44,8 @@ def test_the_python_examples_print_what_their_comments_say(model, tmp_path, caps
 
 def test_the_commands_run_and_a_second_run_reads_the_disk(model, tmp_path):
     (tmp_path / "document.txt").write_text("The keeper counted ships. " * 10)
-    generate, verify = (shlex.split(block.replace(MODEL, model))[1:] for block in blocks("sh"))
+    commands = (shlex.split(block.replace(MODEL, model)) for block in blocks("sh"))
+    generate, verify = (arguments for program, *arguments in commands if program == "kvgauge")
     results = [CliRunner().invoke(main, line, env={"KVGAUGE_MODEL": model}) for line in (generate, generate, verify)]
     assert [result.exit_code for result in results] == [0, 0, 0]
     assert ["disk 256" in result.stderr for result in results[:2]] == [False, True]
