@@ -1,5 +1,7 @@
 """``kvgauge serve``."""
 
+import importlib
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +23,7 @@ def _named(kind: str, parse: Callable[[str], object]) -> click.ParamType[Any]:
 
 
 def _url(text: str) -> object:
+    _import_aiohttp()
     from ..exporter.fetch import parse_url
 
     return parse_url(text)
@@ -36,7 +39,19 @@ def _endpoint(text: str) -> str:
 _ENDPOINT = _named("endpoint", _endpoint)
 
 
-@click.command()
+def _import_aiohttp() -> None:
+    """On import it would read the system's certificates twice, in a sixth of the start-up time. Fetches load them."""
+    before = os.environ.get("SSL_CERT_FILE")
+    os.environ["SSL_CERT_FILE"] = os.devnull
+    try:
+        importlib.import_module("aiohttp")
+    finally:
+        del os.environ["SSL_CERT_FILE"]
+        if before is not None:
+            os.environ["SSL_CERT_FILE"] = before
+
+
+@click.command(short_help="Run the sidecar.")
 @flag(
     "--web.listen-address",
     default=[":19840"],
@@ -137,6 +152,7 @@ def serve(log_level: str, log_format: str, **settings: Any) -> None:
     """Run the sidecar: take reports, read engines, and serve Prometheus."""
     import asyncio
 
+    _import_aiohttp()
     from ..exporter.logs import configure_logging
     from ..exporter.server import Settings, Sidecar
 

@@ -3,9 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 from functools import cache
-
-from prometheus_client.parser import text_string_to_metric_families
-from prometheus_client.samples import Sample
+from typing import NamedTuple
 
 MAX_SAMPLES = 20_000
 
@@ -16,6 +14,12 @@ _SAMPLE = re.compile(
     r"(?i:[-+]?(?:inf|nan|[\d.]++(?:e[-+]?\d++)?))(?!\S)"
 )
 _NAMES = re.compile(rf"\n[ \t]*+(?:# TYPE )?({_NAME})")
+
+
+class Sample(NamedTuple):
+    name: str
+    labels: dict[str, str]
+    value: float
 
 
 class PageError(ValueError):
@@ -120,9 +124,11 @@ def parse_page(text: str, wanted: frozenset[str]) -> Page:
 
 def _parse(lines: Iterable[str]) -> Iterable[Sample]:
     """Each series once, as a page may have it under both spellings."""
+    from prometheus_client.parser import text_string_to_metric_families  # Not before the sidecar is ready.
+
     try:
         families = list(text_string_to_metric_families("\n".join(lines)))
-        samples = [sample._replace(value=float(sample.value)) for family in families for sample in family.samples]
+        samples = [Sample(each.name, each.labels, float(each.value)) for family in families for each in family.samples]
     except (ValueError, IndexError, OverflowError):
         raise PageError("one of its samples has malformed labels or a malformed value") from None
     return {(sample.name, *sorted(sample.labels.items())): sample for sample in samples}.values()

@@ -5,6 +5,7 @@ import os
 import re
 import ssl
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import aiohttp
@@ -68,7 +69,7 @@ class Client:
         self._basic = None
         if url.user or url.password:
             self._basic = base64.b64encode(f"{url.user or ''}:{url.password or ''}".encode()).decode()
-        self._tls: ssl.SSLContext | bool = True
+        self._tls: ssl.SSLContext | None = None
         if ca_file:
             try:
                 pem = read_text(ca_file).encode("ascii", "ignore").decode()
@@ -85,7 +86,8 @@ class Client:
         try:
             headers = self._authorization()
             for _ in range(MAX_REDIRECTS + 1):
-                async with session.get(url, headers=headers, allow_redirects=False, ssl=self._tls) as response:
+                tls = (self._tls or _system_tls()) if url.scheme == "https" else True
+                async with session.get(url, headers=headers, allow_redirects=False, ssl=tls) as response:
                     if response.status not in (301, 302, 303, 307, 308):
                         return await self._read(response)
                     url, headers = _redirect(url, response.headers.get("Location", "")), {}
@@ -115,6 +117,12 @@ class Client:
             return Body(decode_text(bytes(body)), response.content_type)
         except ValueError:
             raise FetchError("invalid", "it is not UTF-8 text") from None
+
+
+@cache
+def _system_tls() -> ssl.SSLContext:
+    """``kvgauge serve`` leaves aiohttp's default context without certificates."""
+    return ssl.create_default_context()
 
 
 def _redirect(url: URL, location: str) -> URL:

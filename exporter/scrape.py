@@ -6,8 +6,6 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib.metadata import version
 
-from prometheus_client import ProcessCollector
-
 from ..collectors.model import NO_LABELS, Labels, LayerSamples, Metric, Sample, Snapshot
 from ..collectors.samples import Collector
 from ..collectors.table import BUILD_INFO, COLLECTOR_DURATION, COLLECTOR_SUCCESS
@@ -28,7 +26,6 @@ _OFFERS = {
 }
 
 _throttle = Throttle(logging.getLogger("kvgauge.scrape"))
-_process = ProcessCollector(registry=None)
 
 
 def _preferences(header: str) -> list[tuple[str, dict[str, str]]]:
@@ -77,8 +74,10 @@ def own_version() -> str:
 
 
 def collect_process(_: Snapshot) -> Iterator[Sample]:
+    from prometheus_client import PROCESS_COLLECTOR  # Not before the sidecar is ready.
+
     yield Sample(BUILD_INFO, NO_LABELS, Labels(version=own_version()), 1)
-    for family in _process.collect():
+    for family in PROCESS_COLLECTOR.collect():
         for sample in family.samples:
             metric = Metric(sample.name, "counter" if family.type == "counter" else "gauge", family.documentation)
             yield Sample(metric, NO_LABELS, NO_LABELS, sample.value)

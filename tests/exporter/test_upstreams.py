@@ -152,6 +152,8 @@ def test_tls_needs_the_right_authority(tmp_path):
         with Sidecar(*flags) as sidecar:
             assert sidecar.scrape().by("source", "kvcache_source_up") == {"right": 1, "wrong": 0, "none": 0}
             assert "certificate is not trusted" in sidecar.log()
+        with Sidecar(*flags, env={"SSL_CERT_FILE": str(authority.file)}) as sidecar:  # As the system's own.
+            assert sidecar.scrape().by("source", "kvcache_source_up") == {"right": 1, "wrong": 0, "none": 1}
 
 
 def test_an_upstreams_name_cannot_be_pushed(pair):
