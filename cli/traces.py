@@ -27,7 +27,7 @@ class _Request(Struct):
 
 def read_trace(path: Path, block_tokens: int) -> Iterator[tuple[list[int | str], int]]:
     """Each request's blocks and prompt length, in the file's order. Raises ``ValueError``, naming any bad line."""
-    decode = msgspec.json.Decoder(_Request).decode
+    decode = msgspec.json.Decoder(_Request, strict=False).decode  # pandas writes 700 as 700.0.
     number = 0
     try:
         with _open(path) as file:
@@ -93,7 +93,7 @@ def token_bytes(path: Path, dtype: str | None) -> int:
     """The bytes of KV that one token takes over all layers, by a transformers ``config.json`` or the folder with it."""
     path = path / "config.json" if path.is_dir() else path
     try:
-        outer = msgspec.json.decode(read_text(path), type=_Config)
+        outer = msgspec.json.decode(read_text(path), type=_Config, strict=False)
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(f"{path} is not a model's config.json: {error}") from None
     config = outer.text_config or outer

@@ -25,6 +25,8 @@ class Access:
     def __init__(self, path: Path | None) -> None:
         self._path = path
         self._config = load_web_config(path) if path else WebConfig()
+        if path and not (self._config.tls or self._config.users):
+            log.warning("%s sets neither TLS nor users, so the web listener is open to all", path)
         self._loaded = self._stamp()
         self._throttle = Throttle(log)
         # bcrypt is slow on purpose. It gets one thread, and a password that passed is remembered by a keyed digest.

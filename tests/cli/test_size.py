@@ -70,6 +70,11 @@ def test_a_bad_line_is_named(tmp_path, content, message):
     assert message in result.stderr
 
 
+def test_whole_numbers_may_have_a_point(tmp_path):
+    found = json.loads(size(tmp_path, b'{"input_length": 4.0, "hash_ids": [1.0]}\n' * 2, "--json").stdout)
+    assert found["unlimited"]["hit_tokens"] == 4
+
+
 def test_a_trace_without_repeats_has_no_best_size(tmp_path):
     assert "no cache would hit" in size(tmp_path, b'{"input_length": 5, "hash_ids": [1]}').stdout
 

@@ -149,6 +149,12 @@ def test_a_file_as_people_save_it(tmp_path, encoding):
     assert load_web_config(tmp_path / "web.yml").users == {"no": HASH.encode()}
 
 
+def test_a_file_that_guards_nothing_is_warned_of(tmp_path):
+    (tmp_path / "web.yml").write_text("basic_auth_users:\n")
+    with Sidecar(f"--web.config.file={tmp_path / 'web.yml'}") as sidecar:
+        assert "open to all" in sidecar.log()
+
+
 def test_the_push_token_guards_every_route_and_can_be_rotated(tmp_path):
     token = tmp_path / "token"
     token.write_text("first\n")
