@@ -3,7 +3,7 @@ from itertools import accumulate, takewhile
 
 import pytest
 
-from kvgauge.forecast import LruStack
+from kvgauge.forecast.stack import LruStack
 
 
 @pytest.mark.parametrize("limit", [None, 1, 40, 700])
