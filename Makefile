@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 PACKAGES := $(patsubst %/py.typed,-p kvgauge.%,$(wildcard */py.typed))
 
-.PHONY: demo test lint bench generate install
+.PHONY: demo test lint bench bench-engine generate install
 
 demo: $(READY)
 	$(BIN)/kvgauge demo $(ARGS)
@@ -23,6 +23,9 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.sidecar scrape start idle
 	$(BIN)/python -m benchmarks.upstreams
+
+bench-engine: $(READY)
+	$(BIN)/python -m benchmarks.engine
 
 generate: $(READY)
 	$(BIN)/python -m tests.generated
