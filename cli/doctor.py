@@ -13,7 +13,7 @@ from ..reports.types import Signal
 from .options import FILE, POSITIVE_DURATION, flag
 
 
-@click.command()
+@click.command(short_help="Say what an engine or a sidecar reports, and what is missing.")
 @click.argument("target", metavar="URL_OR_FILE")
 @flag("--json", "as_json", is_flag=True, help="Print JSON.")
 @flag("--require", type=click.Choice(SIGNALS), multiple=True, help="Exit with 1 if a source lacks this. Repeatable.")

@@ -11,7 +11,7 @@ from .sidecar import local_sidecar
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-@click.command()
+@click.command(short_help="Chat with a real model on three cache tiers.")
 @flag("--model", default=DEFAULT_MODEL, metavar="NAME", help="A model on Hugging Face, or a folder that holds one.")
 @flag("--tiny", is_flag=True, help="Use a small random model instead, which needs no network.")
 @flag("--duration", type=DURATION, default="2m", help="How long to chat; 0 means until interrupted.")
