@@ -1,4 +1,4 @@
-# The name of the chart's objects. Empty: the release's name, with -kvgauge after it unless it says so already.
+# The name of the chart's objects. Empty: the release's name, with kvgauge added unless it says so already.
 fullnameOverride: ""
 
 workload:
@@ -76,6 +76,7 @@ sidecar:
   # Variables, such as those that have NVIDIA's runtime show the sidecar the node's GPUs.
   env: []
   # Laid over requests of 20m and 64Mi and a memory limit of 256Mi. Events add 200 bytes a block to both sizes.
+  # If you set one size past the other, set both.
   resources: {}
   securityContext:
     runAsNonRoot: true

@@ -1,6 +1,7 @@
 """What the chart renders."""
 
 import json
+import re
 
 import pytest
 import yaml
@@ -84,7 +85,7 @@ def test_a_name_reaches_both_containers_as_it_was_written(name):
 def test_a_release_of_any_name_gets_valid_names_and_labels(release):
     for [each, *_] in render(EXAMPLE_VALUES["sglang"], release=release).values():
         assert each["metadata"]["labels"]["app.kubernetes.io/instance"] == release
-        assert len(each["metadata"]["name"]) <= 64 and "." not in each["metadata"]["name"]
+        assert re.fullmatch(r"[a-z][-a-z0-9]{,63}", each["metadata"]["name"])
 
 
 def test_the_users_own_variables_mounts_and_resources_win():

@@ -65,6 +65,8 @@ def test_a_misspelt_key_is_refused_by_name(path):
         ({"podMonitor": {"enabled": True}, "scrapeAnnotations": {"enabled": True}}, "scraped twice"),
         ({"prometheusRule": {"enabled": True, "disabledAlerts": ["Full"]}}, 'names "Full", but .* KVCacheSaturated'),
         ({"workload": {"kind": "None"}, "networkPolicy": {"enabled": True}}, "would close the engine's own ports"),
+        (ENGINE | {"networkPolicy": {"enabled": True}}, "would close the engine's own ports"),
+        ({"sidecar": {"image": {"repository": "localhost:5000/kvgauge:0.1.0"}}}, "put that in sidecar.image.tag"),
         ({"upstreams": [UPSTREAM]}, "set engine.image"),
         (ENGINE | {"upstreams": [UPSTREAM | {"url": "localhost:8000"}]}, "upstreams.0.url"),
         (ENGINE | {"upstreams": [UPSTREAM | {"name": "a=b"}]}, "upstreams.0.name"),

@@ -1,5 +1,5 @@
 # kvgauge's own engine, which pushes its reports: the demo on a real model, which it downloads at each start.
-# For a server of yours that uses CacheEngine and Reporter, set engine.image and its arguments.
+# For a server of yours that uses CacheEngine and Reporter, set engine.image, its arguments and engine.ports.
 engine:
   args: [demo, --model, HuggingFaceTB/SmolLM2-135M-Instruct, --duration, "0"]
   env:

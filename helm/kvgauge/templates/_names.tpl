@@ -1,6 +1,7 @@
-{{/* Cut to 55, so that the longest suffix of a Service, -metrics, still fits in 63. */}}
+{{/* A Service's name begins with a letter, and has 63 characters at most; its longest suffix is -metrics. */}}
 {{- define "kvgauge.fullname" -}}
 {{- $name := ternary .Release.Name (printf "%s-kvgauge" .Release.Name) (contains "kvgauge" .Release.Name) -}}
+{{- if regexMatch "^[0-9]" $name }}{{ $name = print "kvgauge-" .Release.Name }}{{ end -}}
 {{- .Values.fullnameOverride | default $name | replace "." "-" | trunc 55 | trimAll "-" -}}
 {{- end }}
 

@@ -11,8 +11,12 @@
 {{- if gt (len (compact (list $values.podMonitor.enabled $values.serviceMonitor.enabled $values.scrapeAnnotations.enabled))) 1 }}
 {{- fail "a pod that is scraped twice counts twice: enable only one of podMonitor, serviceMonitor and scrapeAnnotations" }}
 {{- end }}
-{{- if and $values.networkPolicy.enabled (not $values.engine.ports) (or (eq $kind "None") $values.upstreams) }}
+{{- $mayServe := or (eq $kind "None") $values.upstreams (and (eq $kind "Deployment") (or $values.engine.image $values.engine.command)) }}
+{{- if and $values.networkPolicy.enabled (not $values.engine.ports) $mayServe }}
 {{- fail "networkPolicy would close the engine's own ports: list those that must stay open in engine.ports" }}
+{{- end }}
+{{- if regexMatch ":[^/]*$" $values.sidecar.image.repository }}
+{{- fail "sidecar.image.repository ends in a tag: put that in sidecar.image.tag" }}
 {{- end }}
 {{- if and $values.upstreams (include "kvgauge.isDemo" .) }}
 {{- fail "upstreams needs an engine to read: set engine.image, or workload.kind to None if the pods are your own" }}
