@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from ..reports import Report, decode, encode
 from ..reports.reporter import default_source
+from ..reports.troubles import Troubles
 from .exposition import by_metric
 from .model import LayerSamples, Metric, Sample, Snapshot, Source
 from .samples import COLLECTORS
@@ -27,6 +28,7 @@ class ReportCollector(Collector):
 
     def __init__(self, function: Callable[[], Report], source: str | None = None) -> None:
         self._readers: list[_Reader] = []
+        self._clashes = Troubles(log)
         self.add(function, source)
 
     def add(self, function: Callable[[], Report], source: str | None = None) -> None:
@@ -39,8 +41,12 @@ class ReportCollector(Collector):
         return map(_family, REPORT_METRICS)
 
     def collect(self) -> Iterator[Family]:
-        sources = [reader.read() for reader in self._readers]
-        snapshot = Snapshot(list({(each.report.source, each.report.dp_rank): each for each in sources}.values()))
+        sources: dict[tuple[str | None, str | None], Source] = {}
+        for source in (reader.read() for reader in self._readers):
+            name = source.report.source
+            if sources.setdefault((name, source.report.dp_rank), source) is not source:
+                self._clashes.warn(name, "two functions report as %r, and the second is left out: name it", name)
+        snapshot = Snapshot(list(sources.values()))
         return as_families(chain.from_iterable(collect(snapshot) for collect in COLLECTORS.values()))
 
 
@@ -49,7 +55,7 @@ class _Reader:
         self._function = function
         self._source = source
         self._last = Source(Report(source=source or default_source()))
-        self._logged: set[str] = set()
+        self._failures, self._warnings = Troubles(log), Troubles(log)
 
     def read(self) -> Source:
         try:
@@ -58,17 +64,12 @@ class _Reader:
             # Through the wire format, so that ranges are checked and rows folded exactly as for a pushed report.
             report, warnings = decode(encode(named, "msgpack"), "msgpack")
         except Exception as error:
-            self._log_once("the report function failed, so its source reads down: %r", error)
+            self._failures.warn(type(error), "the report function failed, so its source reads down: %r", error)
             return self._last.gone_down("invalid")
-        if warnings:
-            self._log_once("part of a report is left out: %s", "; ".join(warnings[:5]))
+        self._failures.end()
+        self._warnings.left_out(warnings)
         self._last = Source(report, time.time())
         return self._last
-
-    def _log_once(self, message: str, detail: object) -> None:
-        if message not in self._logged:
-            self._logged.add(message)
-            log.warning(message, detail)
 
 
 def as_families(samples: Iterable[Sample | LayerSamples]) -> Iterator[Family]:

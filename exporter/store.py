@@ -1,13 +1,18 @@
 """The latest pushed report of each source and rank, and its expiry."""
 
+import logging
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from ..collectors.model import Source
+from ..collectors.model import Advice, Source
 from ..reports import Report
+from .logs import Throttle
 
 FORGET_AFTER = 15 * 60.0
+_RIVALS = "Two senders take turns under this name, so its counters jump. Give each its own source or dp_rank."
+
+log = logging.getLogger("kvgauge.push")
 
 
 class OutOfOrderError(Exception):
@@ -24,6 +29,8 @@ class _Entry:
     run: str | None
     sequence: int | None
     expires: float
+    earlier_run: str | None = None
+    contested_until: float = 0
 
 
 class Store:
@@ -43,6 +50,7 @@ class Store:
         # What each expected source reads as while no rank of it is here.
         self._expected: dict[str | None, Source] = {name: _awaited(name) for name in expected}
         self._keep_finals = False
+        self._throttle = Throttle(log)
 
     def put(self, report: Report) -> None:
         key = (report.source, report.dp_rank)
@@ -57,7 +65,18 @@ class Store:
             and report.sequence < known.sequence
         ):
             raise OutOfOrderError(f"sequence: this run has already sent {known.sequence}, so the report is ignored")
-        self._entries[key] = _Entry(Source(report, time.time()), report.run, report.sequence, self._clock() + self._ttl)
+        self._entries[key] = self._entry(report, known)
+
+    def _entry(self, report: Report, known: _Entry | None) -> _Entry:
+        now = self._clock()
+        earlier_run, contested_until = (known.earlier_run, known.contested_until) if known else (None, now)
+        if known and report.run != known.run:
+            if report.run is not None and report.run == earlier_run:  # A restart never brings a run back.
+                contested_until = now + self._ttl
+                self._throttle.warning("rivals", "source %r: %s", report.source, _RIVALS)
+            earlier_run = known.run
+        source = Source(report, time.time(), advice=Advice(warnings=(_RIVALS,) if now < contested_until else ()))
+        return _Entry(source, report.run, report.sequence, now + self._ttl, earlier_run, contested_until)
 
     def forget(self, name: str) -> bool:
         """Drop every rank of a source, and say whether it was known. An expected source goes back to reading down."""

@@ -35,6 +35,8 @@ def decode(body: bytes, format: Format = "json") -> Decoded:
 
     Raises ``ReportError`` if the report cannot be taken at all.
     """
+    if body.startswith(b"\x1f\x8b"):
+        raise ReportError("the body is gzip: send it with Content-Encoding: gzip")
     if format == "msgpack" and body.startswith(b"{"):
         raise ReportError("the body is not MessagePack; if it is JSON, send it as application/json")
     salvage = Salvage(msgspec.json.Decoder if format == "json" else msgspec.msgpack.Decoder)
@@ -53,6 +55,8 @@ def decode(body: bytes, format: Format = "json") -> Decoded:
     report.dp_rank = report.dp_rank or None
     if report.gpus and len(report.gpus) > MAX_GPUS:
         raise ReportTooLargeError(f"gpus: {len(report.gpus)} cards, and the limit is {MAX_GPUS}; send the source's own")
+    if report.gpus and "" in report.gpus:
+        raise ReportError("gpus: a key is empty; name each card by its UUID")
     if report.residency and report.residency.per_layer:
         _check_rows(report.residency.per_layer)
         fold_layers(report.residency)

@@ -15,7 +15,8 @@ from typing import Self
 from msgspec.structs import replace
 
 from .codec import encode
-from .transport import Transport
+from .transport import RefusedError, Transport
+from .troubles import Troubles
 from .types import Report
 
 DEFAULT_URL = "http://127.0.0.1:19841"
@@ -62,18 +63,22 @@ class Reporter:
             raise ValueError(f"interval must be a number of seconds above 0, not {interval}")
         self._function = function
         self._url = url or os.environ.get("KVGAUGE_PUSH_URL") or DEFAULT_URL
-        self._transport = Transport(self._url, token_file or os.environ.get("KVGAUGE_PUSH_TOKEN_FILE"))
         self._source = source
         self._interval = interval
         self._run = uuid.uuid4().hex[:16]
         self._sequence = itertools.count()
-        self._logged: set[str] = set()
+        self._failures, self._warnings = Troubles(log), Troubles(log)
         self._final = False
         self._pid = os.getpid()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._loop, name="kvgauge-reporter", daemon=True)
         try:
+            self._transport = Transport(self._url, token_file or os.environ.get("KVGAUGE_PUSH_TOKEN_FILE"))
             self._thread.start()
+        except ValueError as error:
+            if url:
+                raise
+            log.warning("no reports will be sent: check KVGAUGE_PUSH_URL; %s", error)
         except RuntimeError as error:
             log.warning("no reports will be sent: %s", error)
 
@@ -82,7 +87,8 @@ class Reporter:
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         # After a crash the last report is not final, so that the source goes on to read down.
-        self._stop(final=not isinstance(error, Exception))
+        crashed = error.code not in (None, 0) if isinstance(error, SystemExit) else isinstance(error, Exception)
+        self._stop(final=not crashed)
 
     def close(self) -> None:
         """Send a final report, waiting a second at most. In a forked child it does nothing: the parent reports."""
@@ -112,18 +118,17 @@ class Reporter:
         try:
             body = self._build(final)
         except BaseException as error:  # Even SystemExit from the caller's function must not end reporting.
-            self._log_once("function", "the report function failed, and will be tried again: %r", error)
+            self._failures.warn(type(error), "the report function failed, and will be tried again: %r", error)
             return False
         try:
             warnings = self._transport.post(body)
         except Exception as error:
-            self._log_once("push", "cannot push reports to %s, and will keep trying: %s", self._url, error)
+            cause = error.status if isinstance(error, RefusedError) else "no answer"
+            self._failures.warn(cause, "cannot push reports to %s, and will keep trying: %s", self._url, error)
             return False
-        if "push" in self._logged:
-            self._logged.remove("push")
+        if self._failures.end():
             log.info("reports reach %s again", self._url)
-        if warnings:
-            self._log_once("warnings", "the sidecar left out part of a report: %s", "; ".join(warnings[:5]))
+        self._warnings.left_out(warnings)
         return True
 
     def _build(self, final: bool) -> bytes:
@@ -134,8 +139,3 @@ class Reporter:
         return encode(
             replace(report, source=source, run=self._run, sequence=next(self._sequence), final=final), "msgpack"
         )
-
-    def _log_once(self, problem: str, message: str, *arguments: object) -> None:
-        if problem not in self._logged:
-            self._logged.add(problem)
-            log.warning(message, *arguments)

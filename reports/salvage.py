@@ -22,6 +22,7 @@ from .types import (
     CacheLayerResidencyReport,
     CacheResidencyReport,
     Count,
+    HitTier,
     Name,
     Ratio,
     Report,
@@ -172,6 +173,7 @@ class Salvage:
     def _mapping(self, raw: _Bytes, kind: Any, path: str) -> dict[str, Any]:
         key_kind, value_kind = get_args(kind)
         values = {}
+        warned = len(self._warnings) + self._unlisted
         for key, child in self._open(raw, path).items():
             if key_kind == Name:
                 self._check_name(key, _child(path, key))
@@ -180,6 +182,10 @@ class Salvage:
                 continue
             if (value := self._read(child, value_kind, _child(path, key))) is not None:
                 values[key] = value
+        if key_kind == HitTier and len(self._warnings) + self._unlisted > warned:
+            self.invalid_paths.append(f"{path}.*")
+            self._warn(path, "left out whole, as the other tiers alone would give a false hit ratio")
+            return {}
         return values
 
     def _rows(self, raw: _Bytes, path: str) -> list[CacheLayerResidencyReport]:
@@ -204,7 +210,7 @@ class Salvage:
         try:
             text = self._decode(raw, str)
         except msgspec.ValidationError:
-            raise ReportError(f"{path}: must be a string; put it in quotes") from None
+            raise ReportError(f"{path}: must be a string, also where it holds a number") from None
         if kind == Name:
             return self._check_name(text, path)
         return self._warn(path, f"{_shown(text)!r} is ignored; known are {', '.join(get_args(kind))}")

@@ -19,6 +19,10 @@ _MAX_ANSWER = 256 * 1024
 class RefusedError(Exception):
     """The sidecar answered, and did not take the report."""
 
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(f"HTTP {status}: {message}")
+        self.status = status
+
 
 class _Answer(msgspec.Struct):
     error: str = ""
@@ -74,9 +78,9 @@ class Transport:
         try:
             answer = msgspec.json.decode(text, type=_Answer)
         except (msgspec.DecodeError, ValueError):
-            raise RefusedError(f"HTTP {status}; is that address kvgauge's push listener?") from None
+            raise RefusedError(status, "is that address kvgauge's push listener?") from None
         if status != http.client.OK:
-            raise RefusedError(f"HTTP {status}: {answer.error}")
+            raise RefusedError(status, answer.error)
         return answer.warnings
 
     def close(self) -> None:

@@ -39,3 +39,11 @@ def test_a_clash_of_names_shows_at_registration_without_calling_the_function():
     Gauge("kvcache_usage_ratio", "Taken.", registry=registry)
     with pytest.raises(ValueError, match="kvcache_usage_ratio"):
         registry.register(ReportCollector(pytest.fail))
+
+
+def test_a_second_function_under_one_name_is_pointed_out_once(caplog):
+    registry, collector = CollectorRegistry(), ReportCollector(lambda: usage(0.25))
+    collector.add(lambda: usage(0.5))
+    registry.register(collector)
+    assert [registry.get_sample_value("kvcache_usage_ratio", {"source": "engine"}) for _ in range(2)] == [0.25, 0.25]
+    assert caplog.messages == ["two functions report as 'engine', and the second is left out: name it"]

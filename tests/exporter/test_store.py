@@ -78,6 +78,21 @@ def test_order_holds_only_within_one_run_of_one_rank():
     assert clocked.at(30) == {"a": 0.95, "a1": 0.95}
 
 
+def test_two_senders_under_one_name_are_pointed_out_and_a_restart_is_not(caplog):
+    clocked = Clocked()
+
+    def warned(*runs):
+        for run in runs:
+            clocked.put("a", run=run)
+        return bool(clocked.store.sources()[0].advice.warnings)
+
+    assert (warned("x", "x", "y", "y", "z"), warned("y"), warned("y")) == (False, True, True)
+    clocked.now = 31
+    assert not warned("y")
+    [message] = caplog.messages
+    assert "Two senders" in message
+
+
 def test_the_cap_counts_live_ranks_and_spares_known_and_expected_sources():
     clocked = Clocked(max_sources=2, expected=["must"])
     clocked.put("late")

@@ -97,6 +97,13 @@ def test_a_bad_value_or_unknown_key_is_named_and_the_rest_is_taken(part, path):
     assert f'"{path.rpartition(".")[2]}":'.encode() not in encode(report)
 
 
+@pytest.mark.parametrize("lost", [{"gpu": 900}, {"device": -900}])
+def test_a_tier_of_hits_that_is_left_out_leaves_no_false_ratio(lost):
+    report, warnings = read(prefix_cache={"query_tokens": 1000, "hit_tokens": {**lost, "host": 0}})
+    assert (report.prefix_cache.hit_tokens, report.absent) == ({}, {"prefix_hits": "invalid"})
+    assert warnings[0].startswith(f"prefix_cache.hit_tokens.{min(lost)}: ")
+
+
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 def test_nan_and_infinity_in_msgpack_are_left_out_as_invalid(value):
     body = {"source": "a", "schedule": {"cache_usage": value}, "residency": {"transfer_wait": value, "failures": value}}
@@ -120,6 +127,7 @@ def test_numbers_past_64_bits_are_out_of_range(number):
         ({"source": ""}, "source: missing"),
         ({"source": "x" * 257}, "source: 257 characters"),
         ({"dp_rank": 0}, "dp_rank: must be a string"),
+        ({"gpus": {"": {}}}, "gpus: a key is empty"),
         ({"final": 1}, "final: must be true or false"),
         ({"schedule": []}, "schedule: must be an object"),
         ({"schedule": {"cache_usage": "0.5"}}, "schedule.cache_usage: must be a fraction"),
@@ -141,6 +149,7 @@ def test_a_wrong_type_refuses_the_report_and_names_the_path(part, message):
     ("body", "format", "message"),
     [
         (b"", "json", "empty"),
+        (b"\x1f\x8b\x08", "json", "Content-Encoding: gzip"),
         (b"null", "json", "must be an object"),
         (b'[{"source": "a"}]', "json", "must be an object"),
         (b'{"source": "a", "schedule": {"cache_usage": NaN}}', "json", "JSON has no NaN"),

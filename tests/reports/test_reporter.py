@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import logging
 import os
@@ -5,11 +6,15 @@ import socket
 import subprocess
 import sys
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 
-from kvgauge.reports import Report, Reporter, ScheduleMetrics
+from kvgauge.reports import Report, Reporter, ScheduleMetrics, encode
 from kvgauge.reports.reporter import default_source
+from kvgauge.reports.transport import Transport
+from kvgauge.reports.troubles import Troubles
 from tests.support.processes import free_port, wait_for
 from tests.support.sidecar import Sidecar
 
@@ -45,11 +50,58 @@ def test_reports_arrive_in_sequence_and_the_last_is_final(sidecar):
     assert last["schedule"] == {"active_seqs": function.calls}
 
 
-def test_a_crash_is_not_reported_as_a_clean_end(sidecar):
-    with pytest.raises(MemoryError), Reporter(Counting(), url=sidecar.push_url, interval=60):
-        raise MemoryError
+@pytest.mark.parametrize(
+    ("ending", "final"),
+    [
+        (MemoryError(), None),
+        (SystemExit(1), None),
+        (SystemExit("no GPU"), None),
+        (SystemExit(), True),
+        (SystemExit(0), True),
+        (KeyboardInterrupt(), True),
+    ],
+    ids=repr,
+)
+def test_a_crash_is_not_reported_as_a_clean_end(sidecar, ending, final):
+    with pytest.raises(type(ending)), Reporter(Counting(), url=sidecar.push_url, interval=60):
+        raise ending
     [last] = wait_for(lambda: [report for report in sidecar.reports() if report["sequence"] == 1])
-    assert "final" not in last
+    assert last.get("final") == final
+
+
+def test_close_waits_for_the_final_report(sidecar, monkeypatch):
+    monkeypatch.setattr("kvgauge.reports.reporter._CLOSE_WAIT", 30)
+    reporter = Reporter(lambda: time.sleep(0.1) or Report(), url=sidecar.push_url)
+    reporter.close()
+    assert sidecar.reports()[0]["final"]
+
+
+def test_a_refusal_is_logged_though_an_outage_came_first(caplog, tmp_path):
+    address = f"127.0.0.1:{free_port()}"
+    (tmp_path / "token").write_text("s3cret")
+    with Reporter(Counting(), url=f"http://{address}", interval=0.005):
+        wait_for(lambda: warnings(caplog))
+        with Sidecar("--push.token-file", tmp_path / "token", push=address) as sidecar:
+            wait_for(lambda: sidecar.scrape().value("kvgauge_reports_refused_total", reason="unauthorized") >= 2)
+            _, refusal = warnings(caplog)
+    assert "HTTP 401: send the token" in refusal
+
+
+def test_a_trouble_is_logged_when_it_begins_and_once_a_minute_at_most(caplog, monkeypatch):
+    troubles = Troubles(logging.getLogger("test"))
+    for second, failing in [(0, True), (100, True), (101, False), (102, True), (103, False), (104, True), (170, True)]:
+        monkeypatch.setattr(time, "monotonic", lambda second=second: second)
+        troubles.warn("cause", "at %d", second) if failing else troubles.end()
+    assert caplog.messages == ["at 0", "at 102", "at 170"]
+
+
+def test_the_first_report_after_the_sidecar_restarts_is_not_lost():
+    address = f"127.0.0.1:{free_port()}"
+    with contextlib.closing(Transport(f"http://{address}", None)) as transport:
+        for name in ("before", "after"):
+            with Sidecar(push=address) as sidecar:
+                assert transport.post(encode(Report(source=name), "msgpack")) == []
+                assert sidecar.reports() == [{"source": name}]
 
 
 def test_over_a_unix_socket_with_a_token(tmp_path):
@@ -137,7 +189,21 @@ def test_the_default_source(monkeypatch, variables, source):
     assert default_source() == source
 
 
+def test_the_rank_of_a_process_group_wins_over_the_variable(monkeypatch):
+    group = SimpleNamespace(is_available=lambda: True, is_initialized=lambda: True, get_rank=lambda: 2)
+    monkeypatch.setitem(sys.modules, "torch.distributed", group)
+    monkeypatch.setattr(os, "environ", {"RANK": "3"})
+    assert default_source() == "engine-rank-2"
+
+
 @pytest.mark.parametrize("url", ["127.0.0.1:19841", "ftp://127.0.0.1", "http://127.0.0.1:port", "unix:"])
 def test_a_malformed_address_is_refused_at_once(url):
     with pytest.raises(ValueError, match="must read like"):
         Reporter(Counting(), url=url)
+
+
+def test_a_malformed_variable_does_not_stop_the_engine(monkeypatch, caplog):
+    monkeypatch.setenv("KVGAUGE_PUSH_URL", "127.0.0.1")
+    with Reporter(function := Counting()):
+        [warning] = warnings(caplog)
+    assert ("KVGAUGE_PUSH_URL" in warning, function.calls) == (True, 0)
