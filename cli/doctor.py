@@ -1,5 +1,6 @@
 """``kvgauge doctor``."""
 
+import os
 import shutil
 import textwrap
 from pathlib import Path
@@ -40,12 +41,12 @@ def doctor(
     try:
         if "://" in target:
             found = asyncio.run(examine_url(parse_url(target), timeout, token_file, ca_file))
+        elif ":" in target and not os.path.lexists(target):  # It may hold a password, so it is not repeated.
+            raise ValueError("there is no such file; for a server, begin with http://")
         else:
             found = examine_file(Path(target))
     except ValueError as error:
         message = str(error)
-        if "://" not in target and ":" in target and "No such file" in message:
-            message += "; for a server, begin with http://"
         if as_json:
             click.echo(msgspec.json.encode({"error": message}))
         raise click.ClickException(message[0].lower() + message[1:]) from None

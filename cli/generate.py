@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 @flag("--max-new-tokens", type=click.IntRange(1), default=128, help="The longest answer.")
 @flag("--temperature", type=click.FloatRange(0, 100), default=0.0, help="0 always takes the likeliest token.")
 @flag("--json", "as_json", is_flag=True, help="Print a JSON object for each prompt.")
-@flag("--push", metavar="URL", help="Send reports to a sidecar, such as http://127.0.0.1:19841.")
+@flag("--push", metavar="URL", envvar="KVGAUGE_PUSH_URL", help="Report to a sidecar, such as http://127.0.0.1:19841.")
 @flag("--source", type=SOURCE_NAME, help="The name that reports are sent under.")
 @flag("--salt", default="", help="Blocks are shared only between runs with the same salt.")
 @flag("--load-prompt-cache", type=FILE, multiple=True, help="A prompt cache to reuse; repeatable.")

@@ -43,6 +43,12 @@ def _positive_duration(text: str) -> float:
     return seconds
 
 
+def _positive_size(text: str) -> int:
+    if not (size := parse_size(text)):
+        raise ValueError("it must be more than 0")
+    return size
+
+
 def source_name(text: str) -> str:
     if not 0 < len(text) <= MAX_NAME_LENGTH:
         raise ValueError(f"a source's name must have 1 to {MAX_NAME_LENGTH} characters")
@@ -53,6 +59,7 @@ def source_name(text: str) -> str:
 FILE = click.Path(path_type=Path, readable=False)
 SOURCE_NAME = parsed("name", source_name)
 SIZE = parsed("size", parse_size)
+POSITIVE_SIZE = parsed("size", _positive_size)
 DURATION = parsed("duration", parse_duration)
 POSITIVE_DURATION = parsed("duration", _positive_duration)
 

@@ -3,13 +3,15 @@
 import importlib
 import os
 import re
+import signal
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from .options import DURATION, FILE, POSITIVE_DURATION, SIZE, SOURCE_NAME, flag, parsed, source_name
+from .options import DURATION, FILE, POSITIVE_DURATION, POSITIVE_SIZE, SOURCE_NAME, flag, parsed, source_name
 
 
 def _named(kind: str, parse: Callable[[str], object]) -> click.ParamType[Any]:
@@ -36,7 +38,13 @@ def _endpoint(text: str) -> str:
     return text
 
 
-_ENDPOINT = _named("endpoint", _endpoint)
+def _peer(text: str) -> str:
+    if text.startswith("tcp://*"):
+        raise ValueError("* is for the engine's side; give the engine's address, like tcp://127.0.0.1:5557")
+    return _endpoint(text)
+
+
+_PEER = _named("endpoint", _peer)
 
 
 def _import_aiohttp() -> None:
@@ -92,7 +100,7 @@ def _import_aiohttp() -> None:
     metavar="COUNT",
     help="The most sources that may report at once; each dp_rank counts.",
 )
-@flag("--push.max-body-size", type=SIZE, default="4MiB", help="The largest report, also once decompressed.")
+@flag("--push.max-body-size", type=POSITIVE_SIZE, default="4MiB", help="The largest report, also once decompressed.")
 @flag("--push.token-file", type=FILE, metavar="FILE", help="A file with the bearer token that senders must show.")
 @flag(
     "--upstream",
@@ -101,7 +109,7 @@ def _import_aiohttp() -> None:
     help="An engine's metrics page, read at each scrape. The engine is detected; NAME becomes the source. Repeatable.",
 )
 @flag("--upstream.timeout", type=POSITIVE_DURATION, default="3s", help="How long an upstream may take over its page.")
-@flag("--upstream.max-size", type=SIZE, default="16MiB", help="The largest page, also once decompressed.")
+@flag("--upstream.max-size", type=POSITIVE_SIZE, default="16MiB", help="The largest page, also once decompressed.")
 @flag(
     "--upstream.token-file",
     type=_named("file", Path),
@@ -116,19 +124,19 @@ def _import_aiohttp() -> None:
 )
 @flag(
     "--events",
-    type=_ENDPOINT,
+    type=_PEER,
     multiple=True,
     help="Connect to the KV events of upstream NAME. Rank N is at the port plus N. Repeatable.",
 )
 @flag(
     "--events.bind",
-    type=_ENDPOINT,
+    type=_named("endpoint", _endpoint),
     multiple=True,
     help="The same for an engine that connects, as it does to tcp://127.0.0.1:PORT. Repeatable.",
 )
 @flag(
     "--events.replay",
-    type=_ENDPOINT,
+    type=_PEER,
     multiple=True,
     help="The engine's replay socket, to catch up after a late start or a gap. Repeatable.",
 )
@@ -139,8 +147,8 @@ def _import_aiohttp() -> None:
     metavar="COUNT",
     help="The most blocks to track, cached and evicted, over all engines. Each takes up to 200 bytes.",
 )
-@flag("--collector.layers/--no-collector.layers", default=True, help="Export each layer's series.")
-@flag("--collector.nvml/--no-collector.nvml", default=True, help="Export GPU readings.")
+@flag("--collector.layers/--no-collector.layers", default=True, show_default="on", help="Export each layer's series.")
+@flag("--collector.nvml/--no-collector.nvml", default=True, show_default="on", help="Export GPU readings.")
 @flag(
     "--log.level",
     type=click.Choice(["debug", "info", "warn", "error"], case_sensitive=False),
@@ -150,6 +158,8 @@ def _import_aiohttp() -> None:
 @flag("--log.format", type=click.Choice(["logfmt", "json"]), default="logfmt", help="How to write log lines.")
 def serve(log_level: str, log_format: str, **settings: Any) -> None:
     """Run the sidecar: take reports, read engines, and serve Prometheus."""
+    # Until the sidecar runs. A container's first process ignores a signal that it has no handler for.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     import asyncio
 
     _import_aiohttp()

@@ -16,7 +16,7 @@ _NOISE_ALLOWED = 4
 _TEXT = "On day {0} the keeper counted {1} ships from the lighthouse, and wrote the weather beside each name. "
 
 
-@click.command()
+@click.command(short_help="Compare the engine's logits with the stock cache's, on your model.")
 @click.argument("name", metavar="MODEL")
 @model_flags
 @flag("--tokens", type=click.IntRange(64), default=256, help="The prompt's length. Pass a sliding window to test it.")

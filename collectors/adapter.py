@@ -13,6 +13,11 @@ from .page import Page, PageError
 MAX_REPLICAS = 256
 _UNSUPPORTED: tuple[Reason, None] = ("unsupported", None)
 
+EVENTS_FIX = (
+    "It comes from KV events: give the engine --kv-events-config with the endpoint tcp://127.0.0.1:5557, "
+    "and kvgauge serve --events.bind for it."
+)
+
 
 class HitCount(NamedTuple):
     """Tokens looked up, and those hit by tier, as one pair of the engine's counters has them."""
@@ -42,6 +47,8 @@ class Reading:
     hit_counts: list[HitCount] = field(default_factory=list)
     # Each tier's size in the blocks that KV events count.
     capacity_blocks: dict[Tier, int] = field(default_factory=dict)
+    # Whether the model has several kinds of cache, which evict apart.
+    hybrid: bool = False
     # Why a signal would be absent, and the fix. Any other that is absent is "unsupported".
     absent: dict[Signal, tuple[Reason, str | None]] = field(default_factory=dict)
     # The signals that another reading of the same page answers for.

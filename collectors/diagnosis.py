@@ -1,6 +1,6 @@
 """A source in plain words: each signal's value, or why it is absent and what to do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
@@ -9,13 +9,14 @@ from ..reports.paths import find, split
 from ..reports.types import Reason, Signal
 from ..reports.units import format_size
 from .model import Misleading, Snapshot, Source
+from .samples import buckets_of
 
 TIERS = ("device", "host", "disk", "remote")
 
 REASONS: dict[Reason, str] = {
     "not_reported": "The source did not send it.",
     "unsupported": "This engine has no such figure.",
-    "disabled": "It is switched off.",
+    "disabled": "A flag turns it on.",
     "no_traffic": "The engine reports it only once it has served a request.",
     "stale": "The source's last report is older than the TTL.",
     "unreachable": "It could not be read.",
@@ -77,8 +78,18 @@ def diagnose(snapshot: Snapshot, source: Source) -> Diagnosis:
         up=not source.down,
         signals=signals,
         misleading=advice.misleading,
-        warnings=advice.warnings,
+        warnings=(*advice.warnings, *_contradictions(report)),
     )
+
+
+def _contradictions(report: Report) -> Iterator[str]:
+    """Values that are each in range, and cannot all be true."""
+    queries = value(report, "prefix_cache.query_tokens")
+    if queries is not None and sum(values(report, "prefix_cache.hit_tokens.*").values()) > queries:
+        yield "It counts more hits than tokens looked up. Count each hit once, in the tier that it came from."
+    for tier, histogram in find(report, split("tiers.*.block_lifetimes")):
+        if not buckets_of(histogram):
+            yield f"The {tier} tier's block_lifetimes are left out: they need count, sum and cumulative buckets."
 
 
 def value(report: Report, path: str) -> float | None:
@@ -105,9 +116,11 @@ def tier_contents(report: Report, tier: str) -> str | None:
     """What a tier holds, in the best unit that the source gave."""
     if tier == "remote":
         return None
-    if (size := value(report, f"residency.current_{tier}_bytes")) is not None:
+    size, blocks = value(report, f"residency.current_{tier}_bytes"), value(report, f"residency.{tier}_blocks")
+    if not (size or blocks) and report.tiers and tier not in report.tiers:  # It has no such tier.
+        return None
+    if size is not None:
         return format_size(size)
-    blocks = value(report, f"residency.{tier}_blocks")
     return None if blocks is None else f"{blocks:,.0f} blocks"
 
 
@@ -122,7 +135,8 @@ def _usage(report: Report) -> Finding:
     [(_, usage)] = find(report, split("schedule.cache_usage"))
     pinned = values(report, "tiers.*.pinned_ratio").get("device")
     if pinned is None:
-        return Finding(usage, f"{percent(usage)}, as the backend defines it")
+        unused = "With no pinned_ratio for the device tier, the saturation alert and autoscaling leave it out."
+        return Finding(usage, f"{percent(usage)}, as the backend defines it. {unused}")
     return Finding(usage, f"{percent(usage)}; running requests hold {percent(pinned)} of the device tier")
 
 
@@ -152,7 +166,11 @@ def _forecast(report: Report) -> Finding:
     ratios = {float(scale): hits / queries for scale, hits in values(report, "forecast.hit_tokens.*").items()}
     larger = sorted(scale for scale in ratios if scale > 1) or sorted(ratios)
     first, *others = larger
-    text = f"A cache {first:g} times as large would have served {percent(ratios[first])} of prompt tokens"
+    text = f"Of the {queries:,.0f} prompt tokens tracked, a cache {first:g} times as large would have served "
+    text += percent(ratios[first])
+    # The real hits compare only if they are of the same tokens.
+    if queries == value(report, "prefix_cache.query_tokens") and (real := hit_ratios(report)):
+        text += f", against {percent(sum(real.values()))} now"
     if others:
         text += f" ({', '.join(f'{scale:g} times: {percent(ratios[scale])}' for scale in others)})"
     return Finding(ratios.get(2), text + ".")

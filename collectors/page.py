@@ -61,6 +61,10 @@ class Page:
         totals = {key: total for key, value in sums.items() if (total := whole(value)) is not None}
         return totals if len(totals) == len(sums) else {}
 
+    def has_broken_counter(self) -> bool:
+        counters = (samples for name, samples in self._series.items() if name.endswith("_total"))
+        return any(whole(sample.value) is None for samples in counters for sample in samples)
+
     def labels(self, name: str) -> dict[str, str]:
         return next((sample.labels for sample in self.samples(name)), {})
 

@@ -93,18 +93,22 @@ def _bucket(labels: Labels, bound: float) -> Labels:
     return Labels(**labels.pairs, le=str(bound).replace("inf", "+Inf"))
 
 
-def _histogram(metric: Metric, identity: Labels, labels: Labels, histogram: Histogram) -> Iterator[Sample]:
-    buckets = sorted((float(bound), count) for bound, count in (histogram.buckets or {}).items())
+def buckets_of(histogram: Histogram) -> list[tuple[float, int]]:
+    """Empty for one that is partial or not cumulative, which would make the whole page invalid OpenMetrics."""
     if histogram.count is None or histogram.sum is None:
-        return
+        return []
+    buckets = sorted((float(bound), count) for bound, count in (histogram.buckets or {}).items())
     buckets.append((float("inf"), histogram.count))
     counts = [count for _, count in buckets]
-    if counts != sorted(counts):  # Buckets that are not cumulative would make the whole page invalid OpenMetrics.
-        return
-    for bound, count in buckets:
-        yield Sample(metric, identity, _bucket(labels, bound), count, "_bucket")
-    yield Sample(metric, identity, labels, histogram.count, "_count")
-    yield Sample(metric, identity, labels, histogram.sum, "_sum")
+    return buckets if counts == sorted(counts) else []
+
+
+def _histogram(metric: Metric, identity: Labels, labels: Labels, histogram: Histogram) -> Iterator[Sample]:
+    if histogram.sum is not None and (buckets := buckets_of(histogram)):
+        for bound, count in buckets:
+            yield Sample(metric, identity, _bucket(labels, bound), count, "_bucket")
+        yield Sample(metric, identity, labels, buckets[-1][1], "_count")
+        yield Sample(metric, identity, labels, histogram.sum, "_sum")
 
 
 COLLECTORS: dict[str, Collector] = {

@@ -38,6 +38,10 @@ def read_page(page: Page, extras: Mapping[str, object]) -> tuple[str, list[Readi
     """The engine's name, and its replicas."""
     engine, *companions = detect(page)
     readings = engine.read(page, **extras)
+    for reading in readings:
+        reason, _ = reading.absent.get("prefix_hits", (None, None))
+        if not reading.hit_counts and reason != "disabled" and page.has_broken_counter():
+            reading.absent["prefix_hits"] = ("invalid", None)
     for companion in companions:
         # The engine counts the companion's hits already. Its bytes are of no one replica, so they go on the first.
         for added in companion.read(page):
@@ -88,19 +92,25 @@ class History:
     def _notice_restart(self, started: float | None, readings: list[Reading]) -> None:
         # The kernel's boot time, and so this figure, wobbles when the clock is adjusted.
         restarted = started is not None and self._started is not None and abs(started - self._started) > 2
+        # Counters that are gone show a restart only where the page has no better sign; else it was cut or broken.
+        dated = started is not None and self._started is not None
         for reading in readings:
             if before := self._chosen.get((reading.model, reading.dp_rank)):
                 now = _same_origin(reading, before.count)
-                restarted |= now is None or now.queries < before.count.queries
+                restarted |= not dated if now is None else now.queries < before.count.queries
         self._started = started
         if restarted:
             self.restarts += 1
             self._chosen = {}
 
     def _choose_hits(self, reading: Reading, before: _Chosen | None) -> None:
-        if not reading.hit_counts:
+        count = _same_origin(reading, before.count) if before else next(iter(reading.hit_counts), None)
+        if count is None:
+            if before:
+                self._chosen[reading.model, reading.dp_rank] = before
+                if reading.absent.get("prefix_hits", ("",))[0] != "disabled":
+                    reading.absent["prefix_hits"] = ("invalid", "Its counters are missing from this page.")
             return
-        count = (before and _same_origin(reading, before.count)) or reading.hit_counts[0]
         chosen = self._chosen[reading.model, reading.dp_rank] = _Chosen(count, before.distrust if before else None)
         if (why := reading.absent.get("prefix_hits")) and why[0] == "unreliable":
             chosen.distrust = why

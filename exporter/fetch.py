@@ -18,9 +18,9 @@ from ..reports.units import format_size
 MAX_REDIRECTS = 3
 _ACCEPT = "text/plain;version=0.0.4,application/json;q=0.5,*/*;q=0.1"
 _STATUS_HINTS: dict[int, tuple[Reason, str]] = {
-    401: ("unreachable", "it wants credentials: give a token file, and the final URL, as a redirect drops them"),
+    401: ("unreachable", "give a token file or USER:PASSWORD@, and the final URL: a redirect drops them"),
     403: ("unreachable", "it refuses these credentials"),
-    404: ("unreachable", "check the path; SGLang has no metrics page without --enable-metrics"),
+    404: ("unreachable", "check the port and the path, usually /metrics; SGLang needs --enable-metrics"),
     501: ("disabled", "start llama.cpp with --metrics"),
 }
 

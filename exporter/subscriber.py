@@ -39,6 +39,7 @@ class Subscriber:
         self._replay_endpoint = replay
         self._replica_of = replica_of
         self._replica = replica_of(None)
+        self._replica.can_replay = replay is not None
         self._throttle = Throttle(log)
         self._last_live: dict[Replica, int] = {}
         self._peers = 0
@@ -81,7 +82,7 @@ class Subscriber:
                 raise
             except Exception as error:  # Only the kind of error is logged: its text could quote a message.
                 self._throttle.warning("fault", "following %s failed with %s", self._endpoint, type(error).__name__)
-                self._replica.tracker.restart()
+                self._replica.tracker.rewind()
                 await asyncio.sleep(1)
 
     async def _follow(self) -> None:
@@ -122,7 +123,7 @@ class Subscriber:
             self._throttle.warning("malformed", "skipped a message from %s: %s", self._endpoint, error)
             return None
         self._replica = self._replica_of(message.rank)
-        self._replica.connected = self._peers > 0
+        self._replica.connected, self._replica.can_replay = self._peers > 0, self._replay_endpoint is not None
         return message
 
     async def _take_live(self, frames: list[bytes]) -> None:
@@ -151,9 +152,8 @@ class Subscriber:
             await self._rest()
         self.batches += 1
         if tracker.gaps > gaps:
-            self._throttle.warning(
-                "gap", "events from %s were lost; residency is absent until it is known", self._endpoint
-            )
+            fate = "passed --events.max-blocks" if tracker.overflowed else "were lost"
+            self._throttle.warning(fate, "events from %s %s, so residency is absent for now", self._endpoint, fate)
 
     async def _rest(self) -> None:
         if time.monotonic() - self._rested >= TIME_SLICE:

@@ -56,7 +56,7 @@ class EvictedBlocks:
         A preempted request recomputes its own blocks, which no cache would count as hits. Events do not mark it, but it
         is resumed first, and has no new prompt: so it is the shallowest return that ends without a new block.
         """
-        self._set_aside(preemptions)
+        self._set_aside(min(preemptions, sum(not found.goes_on for found in self._returns)))
         (*missed, returned), resumed = self._settled, len(self._returns)
         self._returns, self._settled = [], [0] * (len(SCALES) + 1)
         return dict(zip(SCALES, missed, strict=True)), returned, resumed

@@ -40,8 +40,10 @@ class View:
         said = " ".join("".join(filter(str.isprintable, word)) for word in answer.split())
         line = Text.assemble((f"chat {chat:<3}", "dim"), f"{question} ", (said, "italic"))
         self._console.print(line, no_wrap=True, overflow="ellipsis")
-        if not self._console.is_terminal and time.monotonic() - self._logged >= _LOG_EVERY:
-            self._logged = time.monotonic()
+        now = time.monotonic()
+        ending = 0 < self._duration <= now - self._started  # Stopping prints the table anyway.
+        if not self._console.is_terminal and not ending and now - self._logged >= _LOG_EVERY:
+            self._logged = now
             self._console.print(self._picture())
 
     def _picture(self) -> RenderableType:
@@ -63,4 +65,5 @@ class View:
             progress.add_row(ProgressBar(self._duration, elapsed, width=30), f"{elapsed:.0f}s of {self._duration:g}s")
         else:
             progress.add_row(f"{elapsed:.0f}s")
-        return Group(table, progress, Text(f"{f'Status page: {self._page}/   ' if self._page else ''}Ctrl-C stops"))
+        hints = [self._page and f"Status page: {self._page}/", self._console.is_terminal and "Ctrl-C stops"]
+        return Group(table, progress, Text("   ".join(hint for hint in hints if hint)))

@@ -12,6 +12,7 @@ class ServerInfo(Struct):
     disable_radix_cache: bool | None = None
     enable_hierarchical_cache: bool | None = None
     enable_lmcache: bool | None = None
+    enable_flexkv: bool | None = None
     enable_lora: bool | None = None
     radix_cache_backend: str | None = None
     chunked_prefill_size: int | None = None
@@ -43,6 +44,7 @@ def prefix_cache_backend(info: ServerInfo, cache_class: str, sliding: bool) -> t
         (cpp, "the C++ radix tree", "radix_cpp"),
         (sliding and not (lmcache and lmcache_first), "the model's sliding window", "swa_radix"),
         (lmcache, "--enable-lmcache", "lmcache"),
+        (info.enable_flexkv, "--enable-flexkv", None),
         (info.enable_lora, "--enable-lora", "lora"),
         (info.disable_radix_cache is False, "the default", "radix"),
     ]

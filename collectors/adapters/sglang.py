@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from ...reports.signals import SIGNALS
 from ...reports.types import HitTier
-from ..adapter import Adapter, Extra, Reading, replicas
+from ..adapter import EVENTS_FIX, Adapter, Extra, Reading, replicas
 from ..page import Page, share
 from ._sglang_info import ServerInfo, prefix_cache_backend
 
@@ -49,7 +49,6 @@ STORAGE_TIERS: dict[str, HitTier] = {
     "aibrix": "remote",
     "eic": "remote",
 }
-EVENTS_FIX = "Start SGLang with --kv-events-config, and kvgauge with --events."
 
 
 class Load(Struct):
@@ -118,12 +117,14 @@ def _pools(reading: Reading, page: Page, loads: Loads | None) -> None:
         if exact is None
         else max([exact, *(each.value for name in OTHER_USAGES for each in page.samples(name))])
     )
-    why = "It is rounded to two decimals."
-    for load in loads.loads if loads and _may_be_stale(page) else ():
-        if str(load.dp_rank or 0) == (reading.dp_rank or "0") and load.num_used_tokens == 0:
-            pinned, why = 0.0, "It can be 30 s old on an idle server; /v1/loads has the present figure."
-    reading.schedule.cache_usage = device.pinned_ratio = pinned
-    reading.mislead("sglang:token_usage", rounded, pinned, why)
+    true, why = pinned, "It is rounded to two decimals."
+    if _may_be_stale(page):
+        now = {str(load.dp_rank or 0): load.num_used_tokens for load in (loads.loads if loads else ())}
+        if not (held_now := now.get(reading.dp_rank or "0")):
+            true = None if held_now is None else 0.0
+            why = "It can be 30 s old on an idle server; /v1/loads has the present figure."
+    reading.schedule.cache_usage = device.pinned_ratio = pinned if true is None else true
+    reading.mislead("sglang:token_usage", rounded, true, why)
 
     filled = []
     for pool, names in POOLS.items():
@@ -132,6 +133,8 @@ def _pools(reading: Reading, page: Page, loads: Loads | None) -> None:
             size = capacity if pool == "kv" and capacity else available is not None and held + evictable + available
             filled += [(held + evictable) / size] if size else []
     device.resident_ratio = max(filled, default=None)
+    others = (*POOLS["swa"], *POOLS["mamba"], *WINDOW_CAPACITIES, *OTHER_USAGES)
+    reading.hybrid = any(sample.value for name in others for sample in page.samples(name))
 
     if host_capacity := page.count(HOST_CAPACITY):
         host = reading.tier("host")

@@ -1,7 +1,7 @@
 """vLLM: V0 and V1, under the old names and the new."""
 
 from ...reports.types import HitTier
-from ..adapter import Adapter, Reading, replicas
+from ..adapter import EVENTS_FIX, Adapter, Reading, replicas
 from ..page import Page, share, whole
 
 USAGE = ("vllm_kv_cache_usage_perc", "vllm_gpu_cache_usage_perc")
@@ -11,7 +11,7 @@ CONFIG = "vllm_cache_config_info"
 PROMPT_TOKENS = "vllm_prompt_tokens_total"
 QUERIES, HITS = "vllm_prefix_cache_queries_total", "vllm_prefix_cache_hits_total"
 OLD_QUERIES, OLD_HITS = "vllm_gpu_prefix_cache_queries_total", "vllm_gpu_prefix_cache_hits_total"
-EXTERNAL_HITS = "vllm_external_prefix_cache_hits_total"
+EXTERNAL_QUERIES, EXTERNAL_HITS = "vllm_external_prefix_cache_queries_total", "vllm_external_prefix_cache_hits_total"
 HITS_BY_TIER = "vllm_prompt_tokens_cached_by_source_total"
 V0_HIT_RATE, V0_SWAP = "vllm_gpu_prefix_cache_hit_rate", "vllm_cpu_cache_usage_perc"
 HOST_PINNED, HOST_CONFIG = "vllm_kv_offload_cpu_cache_usage_perc", "vllm_kv_offload_config_info"
@@ -21,11 +21,10 @@ OLD_MOVED = "vllm_kv_offload_total_bytes_total"
 
 FAMILIES = (
     *(*USAGE, RUNNING, WAITING, PREEMPTIONS, CONFIG, PROMPT_TOKENS, V0_HIT_RATE, V0_SWAP),
-    *(QUERIES, HITS, OLD_QUERIES, OLD_HITS, EXTERNAL_HITS, HITS_BY_TIER),
+    *(QUERIES, HITS, OLD_QUERIES, OLD_HITS, EXTERNAL_QUERIES, EXTERNAL_HITS, HITS_BY_TIER),
     *(HOST_PINNED, HOST_CONFIG, SIMPLE_USED, SIMPLE_CONFIG, *MOVED, OLD_MOVED),
 )
 TIERS: dict[str, HitTier] = {"device": "device", "host": "host", "disk": "disk", "p2p": "remote"}
-EVENTS_FIX = "Start vLLM with --kv-events-config, and kvgauge with --events."
 STATS_FIX = "Start vLLM without --disable-log-stats."
 
 
@@ -99,6 +98,8 @@ def _hits(reading: Reading, page: Page) -> None:
         reading.prefix_cache.backend = "none"
         off = "Start vLLM with --enable-prefix-caching."
         reading.absent["prefix_hits"] = reading.absent["forecast"] = ("disabled", off)
+        # A connector, such as LMCache, is then asked for every token. Without one its counters stay at 0.
+        reading.count_hits(EXTERNAL_HITS, page.count(EXTERNAL_QUERIES) or None, {"unknown": page.count(EXTERNAL_HITS)})
         return
 
     queries = page.count(QUERIES)
@@ -129,10 +130,11 @@ def _hits(reading: Reading, page: Page) -> None:
 
 def _recounts_waiting_requests(reading: Reading, page: Page) -> bool:
     prompt = page.count(PROMPT_TOKENS)
-    # In a release that counts hits by tier, a long prompt that is still in prefill looks the same, and is sound.
-    prefilling = bool(page.samples(HITS_BY_TIER) and reading.schedule.active_seqs)
-    if prompt is None or not reading.hit_counts or reading.schedule.waiting_seqs or prefilling:
+    if prompt is None or not reading.hit_counts or reading.schedule.waiting_seqs:
         return False
+    if reading.schedule.active_seqs and (capacity := reading.tier("device").capacity_tokens):
+        # A prompt is looked up when its prefill begins, and counted when that ends. Those under way fit in the cache.
+        prompt += capacity
     return reading.hit_counts[0].queries > max(2 * prompt, prompt + 10_000)
 
 

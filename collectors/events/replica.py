@@ -9,23 +9,28 @@ from .tracker import Tracker
 # After a gap, a tier counts as known again once the blocks stored since fill all but this share of it.
 UNKNOWN_SHARE = 0.02
 
-_CHECK_ENDPOINT = "No KV events arrive. Check that the engine's --kv-events-config and kvgauge's --events agree."
-_USE_REPLAY = "Give --events.replay to catch up. Else it returns once the cache has turned over or been cleared."
-_RAISE_CAP = "Raise --events.max-blocks."
+_CHECK_ENDPOINT = (
+    "No KV events arrive. Check the endpoint in the engine's --kv-events-config: "
+    "one with * or ipc:// in it needs --events, and any other --events.bind."
+)
+_WAIT = "It returns once the cache has turned over or been cleared."
+_PAUSED = "The forecast stands still until KV events describe the whole device tier."
 
 
 class Replica:
-    """``connected`` and ``catching_up`` are kept true by whoever holds the socket."""
+    """``connected``, ``can_replay`` and ``catching_up`` are kept true by whoever holds the socket."""
 
     def __init__(self, max_blocks: int) -> None:
         self.tracker = Tracker(max_blocks)
         self.connected = False
+        self.can_replay = False
         self.catching_up = False
         self._outlook = Outlook()
         self._restarts: int | None = None
         # The tracker's run and place, and the engine's lookups, at the last page.
         self._seen: tuple[int, int | None, int | None] = (0, None, None)
         self._silent = False
+        self._heard = False
 
     @property
     def joined(self) -> bool:
@@ -43,12 +48,13 @@ class Replica:
         if self.joined and restarts != self._restarts:
             self._outlook.engine_restarted()
             if tracker.runs == runs:  # An engine that comes back idle sends nothing to say so.
-                tracker.restart()
+                tracker.rewind()
         if self.connected or (tracker.runs, tracker.next) != (runs, position):
             self._silent = False
         elif queries != queries_before:
             self._silent = True
         self._restarts, self._seen = restarts, (tracker.runs, tracker.next, queries)
+        self._heard |= tracker.next is not None
 
         tracker.first_may_be_one = backend == "sglang"
         tracker.capacity = self._capacity(reading, "device", tracker.device.block_tokens)
@@ -56,7 +62,7 @@ class Replica:
             reading.absent["residency"] = self._why_nothing(queries)
             following = False
         else:
-            reading.absent["residency"] = ("incomplete", _RAISE_CAP if tracker.overflowed else _USE_REPLAY)
+            reading.absent["residency"] = ("incomplete", self._raise_cap() if tracker.overflowed else self._catch_up())
             for tier in filter(None, tracker.traffic):
                 self._add_tier(reading, tier)
             following = tracker.knows("device")
@@ -67,7 +73,17 @@ class Replica:
             return "incomplete", "kvgauge is catching up through the replay socket."
         if queries == 0:
             return "no_traffic", None
-        return ("incomplete", _USE_REPLAY) if self.connected else ("unreachable", _CHECK_ENDPOINT)
+        return ("incomplete", self._catch_up()) if self.connected else ("unreachable", _CHECK_ENDPOINT)
+
+    def _catch_up(self) -> str:
+        if self.can_replay:
+            return f"The replay socket did not have the missed batches. {_WAIT}"
+        return f"{_WAIT} With --events.replay, kvgauge catches up at once."
+
+    def _raise_cap(self) -> str:
+        if not (capacity := self.tracker.capacity):
+            return "Raise --events.max-blocks."
+        return f"Raise --events.max-blocks: each rank needs {SCALES[-1] * capacity:,}, and its lower tiers' blocks."
 
     def _capacity(self, reading: Reading, tier: Tier, block_tokens: int) -> int | None:
         """In blocks as the events count them. vLLM's offload events may count chunks, and then give no size."""
@@ -108,6 +124,8 @@ class Replica:
 
     def _add_forecast(self, reading: Reading, following: bool) -> None:
         tracker, cache = self.tracker, reading.prefix_cache
+        if cache.backend == "none":  # Its hits, if any, are a connector's. The adapter has said why there is none.
+            return
         if cache.query_tokens is None or cache.hit_tokens is None:
             reading.absent["forecast"] = reading.absent.get("prefix_hits", ("unsupported", None))
             return
@@ -119,11 +137,15 @@ class Replica:
         self._outlook.advance(tracker, now, reading.schedule.waiting_seqs, following)
 
         room = tracker.max_blocks - sum(len(pool.blocks) for pool in tracker.pools.values())
-        if tracker.grouped:
+        if tracker.grouped or reading.hybrid:
             reading.absent["forecast"] = ("unsupported", "A hybrid model's cache groups do not evict as one LRU list.")
         elif not tracker.capacity:
             reading.absent["forecast"] = ("unsupported", "The engine does not state its capacity.")
+        elif cache.query_tokens and not (self._heard or self.connected):
+            reading.absent["forecast"] = self._why_nothing(cache.query_tokens)
         elif scales := [scale for scale in SCALES if scale * tracker.capacity <= room]:
             reading.forecast = self._outlook.report(scales)
+            if cache.query_tokens and not following:
+                reading.warnings.append(_PAUSED)
         else:
-            reading.absent["forecast"] = ("disabled", _RAISE_CAP)
+            reading.absent["forecast"] = ("disabled", self._raise_cap())

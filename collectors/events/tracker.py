@@ -46,6 +46,7 @@ class Tracker:
         self._counted_to = 0
         self._missed = _MANY
         self._recovered: set[Tier | None] = set()
+        self._disk_outlived_a_run = False
 
     def __len__(self) -> int:
         return self._resident() + len(self.evicted.stack)
@@ -56,25 +57,28 @@ class Tracker:
         return self._missed <= self.first_may_be_one
 
     def knows(self, tier: Tier) -> bool:
-        return self.from_origin or tier in self._recovered
+        return tier in self._recovered or (self.from_origin and not (tier == "disk" and self._disk_outlived_a_run))
 
-    def recover(self, tier: Tier) -> None:
+    def recover(self, tier: Tier | None) -> None:
         self._recovered.add(tier)
+        self.overflowed = False
 
     def restart(self) -> None:
         """The next batch is of a new run of the engine."""
-        self._forget()
+        self.rewind()
         self.runs += 1
-        self.next, self._counted_to = None, 0
+        self._begin_run()
 
     def rewind(self) -> None:
-        """This run's batches are about to come again, from its first."""
+        """Start afresh. The next batch tells whether it is of a new run; if not, none is counted a second time."""
         self._forget()
         self.next = None
 
     def apply(self, message: Message, history: bool = False) -> Iterator[None]:
         """Take the next batch, yielding between slices. ``history`` is a replay of the time before tracking began."""
         if self.next is None:
+            if message.sequence < self._counted_to and (not history or message.time > self.time):
+                self._begin_run()
             self._missed = min(message.sequence, _MANY)
             self.epoch += history
         elif message.sequence != self.next:
@@ -186,7 +190,11 @@ class Tracker:
         self.evicted.clear()
         for pool in (self.device, *(pool for key, pool in self.pools.items() if key[0] == "cpu_pinned")):
             pool.clear()
-            self._recovered.add(pool.tier)
+            self.recover(pool.tier)
+
+    def _begin_run(self) -> None:
+        self._counted_to, self.overflowed = 0, False
+        self._disk_outlived_a_run = "disk" in self.traffic  # Its files stay, and the new run does not announce them.
 
     def _lose(self) -> None:
         self._forget()

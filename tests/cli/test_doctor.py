@@ -21,7 +21,7 @@ def test_it_prints_values_reasons_fixes_and_misleading_figures():
     text = " ".join(run("doctor", SGLANG).stdout.split())
     assert text.startswith("engine: sglang")
     assert "prefix_hits 37% of 9,075 tokens" in text
-    assert "forecast absent (disabled). It is switched off. Start SGLang with --kv-events-config" in text
+    assert "forecast absent (disabled). A flag turns it on. It comes from KV events: give the engine --kv-" in text
     assert "sglang:cache_hit_rate says 0; the true value is 0.3702." in text
 
 
@@ -81,11 +81,12 @@ def test_what_cannot_be_read_is_named(tmp_path):
             ("nowhere.txt", "No such file"),
             (tmp_path, "Is a directory"),
             ("page.html", "HTML"),
-            (f"127.0.0.1:{port}", "begin with http://"),
-            (f"http://127.0.0.1:{port}", "connection refused"),
+            (f"user:s3cret@127.0.0.1:{port}", "begin with http://"),
+            (f"http://user:s3cret@127.0.0.1:{port}", "connection refused"),
             (f"ftp://127.0.0.1:{port}", "must read like http://"),
         ]:
             result = run("doctor", target, "--json", cwd=tmp_path)
             assert result.returncode == 1
             assert message in result.stderr
+            assert "s3cret" not in result.stdout + result.stderr
             assert message in json.loads(result.stdout)["error"]

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import signal
 import socket
@@ -54,6 +55,14 @@ def test_a_signal_ends_it_cleanly_with_a_client_connected(tmp_path, number):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_sigterm_ends_it_cleanly_while_it_starts(tmp_path):
+    os.mkfifo(token := tmp_path / "token")
+    listeners = ["--web.listen-address=127.0.0.1:0", "--push.listen-address=127.0.0.1:0"]
+    with subprocess.Popen([KVGAUGE, "serve", *listeners, "--push.token-file", token]) as process, token.open("w"):
+        process.terminate()
+        assert process.wait(15) == 0
+
+
 def test_it_never_loads_torch():
     with Sidecar() as sidecar:
         sidecar.push(full_report())
@@ -68,6 +77,7 @@ def test_it_never_loads_torch():
         (["--push.ttl", "soon"], "500ms, 30s or 5m"),
         (["--push.ttl", "0s"], "longer than 0"),
         (["--push.max-body-size", "big"], "512MiB"),
+        (["--push.max-body-size", "0"], "more than 0"),
         (["--push.listen-address", "19841"], "HOST:PORT"),
         (["--push.listen-address", "unix:/no/such/folder/s"], "No such file"),
         (["--push.token-file", "/no/such/file"], "cannot read /no/such/file"),

@@ -94,3 +94,18 @@ def test_the_bytes_of_a_token(tmp_path, config, kibibytes):
     assert token_bytes(tmp_path, "float16") == kibibytes * 1024
     with pytest.raises(ValueError, match="give --kv-dtype"):
         token_bytes(tmp_path, None)
+
+
+@pytest.mark.parametrize(
+    "hybrid",
+    [
+        {"layer_types": ["mamba"]},
+        {"attn_layer_period": 8},
+        {"hybrid_override_pattern": "M-M*"},
+        {"text_config": LLAMA_8B | {"full_attention_interval": 4}},
+    ],
+)
+def test_a_model_with_layers_that_keep_no_kv_gets_no_guess(tmp_path, hybrid):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | hybrid))
+    with pytest.raises(ValueError, match="leave --model-config out"):
+        token_bytes(tmp_path, "float16")

@@ -80,6 +80,34 @@ def config(**labels):
     return f"vllm:cache_config_info{{{pairs}}} 1\n"
 
 
+@pytest.mark.parametrize(("queries", "reason"), [(60_000, None), (600_000, "unreliable")])
+def test_a_long_prompt_in_prefill_is_not_a_recount(queries, reason):
+    running = RUNNING + config(block_size=16, num_gpu_blocks=4000)
+    assert scrape(vllm(queries, 0, prompt=0, more=running)).reason("prefix_hits") == reason
+
+
+def test_a_page_of_the_same_process_without_its_counters_is_no_restart():
+    history, started = History("main"), "process_start_time_seconds 1e9\n"
+    scrape(started + vllm(), history)
+    assert scrape(started + RUNNING, history).reason("prefix_hits") == "invalid"
+    assert scrape(started + vllm(more=by_source(5, 5)), history).by("tier", HITS) == {"device": 600}
+    assert history.restarts == 0
+
+
+@pytest.mark.parametrize("page", [vllm(queries="NaN"), vllm(hits=-1), "sglang:prompt_tokens_total NaN"])
+def test_a_broken_counter_is_invalid(page):
+    assert (scrape(page).find(HITS), scrape(page).reason("prefix_hits")) == ([], "invalid")
+
+
+@pytest.mark.parametrize(("queries", "ratios", "reason"), [(1000, {"unknown": 0.4}, None), (0, {}, "disabled")])
+def test_with_prefix_caching_off_a_connectors_hits_still_count(queries, ratios, reason):
+    external = (
+        f"vllm:external_prefix_cache_queries_total {queries}\nvllm:external_prefix_cache_hits_total {queries * 0.4}"
+    )
+    page = scrape(vllm(0, 0, more=config(enable_prefix_caching="False") + external))
+    assert (hit_ratios(page), page.reason("prefix_hits"), page.reason("forecast")) == (ratios, reason, "disabled")
+
+
 def test_the_stated_capacity_wins_and_bytes_are_never_guessed():
     page = scrape(config(engine=0, block_size=16, num_gpu_blocks=1000, kv_cache_size_tokens=9000))
     assert (page.by("tier", CAPACITY), page.find("kvcache_tier_capacity_bytes")) == ({"device": 9000}, [])

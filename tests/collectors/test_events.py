@@ -135,6 +135,20 @@ def test_an_engine_that_comes_back_idle_shows_none_of_its_old_blocks():
     assert (page.find(BLOCKS), page.reason("residency")) == ([], "no_traffic")
 
 
+@pytest.mark.parametrize("history", [False, True], ids=["live", "replayed"])
+def test_after_a_restart_blocks_are_counted_again_and_the_disk_is_not_empty(history):
+    engine = Engine()
+    engine.send(stored(1, 2), stored(1, 2, medium="FS"))
+    assert engine.blocks() == {"device": 2, "disk": 2}
+    engine.scrape(queries=0)
+    list(engine.replica.tracker.apply(decode_message(batch(0, stored(3), time=5000)), history))
+    page = engine.scrape()
+    assert (page.by("tier", BLOCKS), page.value("kvcache_tier_stored_blocks_total", tier="device")) == (
+        {"device": 1},
+        3,
+    )
+
+
 def test_the_cap_holds_and_says_what_it_costs():
     engine = Engine(max_blocks=450)
     for start in range(0, 2000, 100):
@@ -147,8 +161,13 @@ def test_the_cap_holds_and_says_what_it_costs():
     assert len(engine.replica.tracker) <= 450
     assert (page.reason("residency"), page.sources[0].advice.fixes["residency"]) == (
         "incomplete",
-        "Raise --events.max-blocks.",
+        "Raise --events.max-blocks: each rank needs 800, and its lower tiers' blocks.",
     )
+
+    engine.send(CLEARED)
+    engine.sequence += 1
+    engine.send(stored(1))
+    assert "max-blocks" not in engine.scrape().sources[0].advice.fixes["residency"]
 
 
 def lru(requests, capacity):
@@ -200,6 +219,14 @@ def test_a_returning_block_counts_once_and_not_after_a_preemption(lower_tier, fi
     assert engine.scrape(**figures).value(FORECAST, scale="2") == hit_tokens
 
 
+def test_a_preemption_does_not_hide_a_new_prompt_that_missed():
+    engine = Engine()
+    engine.send(stored(1, 2))
+    engine.send(removed(2, 1))
+    engine.send(stored(1, 2, 3))
+    assert engine.scrape(preemptions=1).value(FORECAST, scale="2") == 32
+
+
 def test_both_forecast_counters_pause_during_a_gap():
     engine = Engine()
 
@@ -221,6 +248,19 @@ def test_a_hybrid_model_has_residency_and_no_forecast():
     engine = Engine()
     engine.send(stored(1, group_idx=0), stored(1, group_idx=1))
     assert (engine.blocks(), engine.scrape().reason("forecast")) == ({"device": 2}, "unsupported")
+
+
+@pytest.mark.parametrize(("pool", "reason"), [(0, None), (64, "unsupported")])
+def test_so_has_a_hybrid_model_in_sglang(pool, reason):
+    replica = Replica(10_000)
+    replica.connected = True
+    page = f"""
+        sglang:max_total_num_tokens 100
+        sglang:page_size 1
+        sglang:prompt_tokens_total 10
+        sglang:mamba_available_tokens {pool}
+    """
+    assert scrape(page, join=replica.join).reason("forecast") == reason
 
 
 HASHES, MEDIA = st.lists(st.integers(1, 6), min_size=1, max_size=3), st.sampled_from(["GPU", "GPU", "CPU"])

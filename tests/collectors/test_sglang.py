@@ -2,6 +2,7 @@ import msgspec
 import pytest
 
 from kvgauge.collectors.adapters._sglang_info import ServerInfo
+from kvgauge.collectors.adapters.sglang import Load, Loads
 from kvgauge.collectors.upstream import History
 from tests.collectors.support import CAPACITY, HITS, PINNED, QUERIES, RESIDENT, USAGE, hit_ratios, scrape
 from tests.support.upstream import capture
@@ -120,3 +121,14 @@ def test_a_flag_that_another_overrides_is_pointed_out(said, loser, winner):
 
 def test_without_server_info_the_backend_is_not_guessed():
     assert scrape(scheduler()).find("kvcache_source_info")[0].labels == {"source": "main", "backend": "sglang"}
+
+
+def test_a_cache_of_no_known_kind_is_not_called_radix():
+    assert "prefix_cache_backend" not in with_flags(enable_flexkv=True).find("kvcache_source_info")[0].labels
+
+
+@pytest.mark.parametrize(("held", "pinned", "true"), [(None, 0.25, [None]), (0, 0, [0]), (512, 0.25, [])])
+def test_a_usage_that_may_be_stale_is_called_true_only_once_the_engine_confirms_it(held, pinned, true):
+    idle = scheduler().replace("running_reqs{} 2", "running_reqs{} 0") + "sglang:token_usage 0.25"
+    page = scrape(idle, loads=None if held is None else Loads([Load(0, held)]))
+    assert (page.value(PINNED), [each.true for each in page.sources[0].advice.misleading]) == (pinned, true)

@@ -49,7 +49,10 @@ def test_the_smallest_run_forecasts_the_two_larger_ones(folder):
         after(sidecar, len(messages))
         engine.show(folder, "end")
         page = sidecar.scrape()
-        sentence = "A cache 2 times as large would have served 66.3% of prompt tokens (4 times: 74.2%"
+        sentence = (
+            "Of the 29,583 prompt tokens tracked, a cache 2 times as large would have served 66.3%, "
+            "against 44.2% now (4 times: 74.2%"
+        )
         assert sentence in sidecar.get("/").text
         assert sentence in " ".join(run("doctor", sidecar.web).stdout.split())
     hits = page.by("scale", FORECAST)
@@ -123,6 +126,8 @@ def test_a_gap_that_cannot_be_made_up_is_incomplete(replay):
             page = after(sidecar, 2)
             assert (page.value(BLOCKS), page.value(RESIDENT), page.reason("residency")) == (None, None, "incomplete")
             assert page.value("kvgauge_event_gaps_total") == 1
+            advice = sidecar.get("/").text
+            assert ("--events.replay" in advice, "The forecast stands still" in advice) == (replay == "none", True)
             if replay == "silent":
                 publisher.answers = True
                 sidecar.wait_until(lambda: sidecar.scrape().value(BLOCKS) == 3)
@@ -197,6 +202,20 @@ def test_events_that_never_arrive_are_not_an_empty_cache(tmp_path):
         with Sidecar(f"--upstream=main={engine.url}", f"--events=main=ipc://{tmp_path}/nobody") as sidecar:
             page = sidecar.scrape()
     assert (page.find(BLOCKS), page.find(RESIDENT), page.reason("residency")) == ([], [], "unreachable")
+    assert (page.find(QUERIES), page.find(FORECAST), page.reason("forecast")) == ([], [], "unreachable")
+
+
+def test_a_page_that_only_looks_like_a_restart_counts_no_block_twice():
+    with FakeEngine(vllm_page()) as engine, Publisher() as publisher:
+        with following(engine, publisher, replay=True) as sidecar:
+            publisher.send(batch(0, stored(1, 2)), batch(1, stored(3)))
+            after(sidecar, 2)
+            engine.routes["/metrics"] = vllm_page().partition("vllm:prefix_cache_queries")[0]
+            sidecar.scrape()
+            engine.routes["/metrics"] = vllm_page()
+            publisher.send(batch(2, stored(4)))
+            page = after(sidecar, 5)
+    assert (page.value(BLOCKS), page.value(STORED)) == (4, 4)
 
 
 def test_scrapes_are_answered_during_a_flood_and_the_cap_holds():
@@ -231,6 +250,7 @@ def test_scrapes_are_answered_during_a_flood_and_the_cap_holds():
         (["--events=other=ipc://x"], "there is no --upstream other=URL"),
         (["--events.replay=main=ipc://x"], "needs --events or --events.bind"),
         (["--events=main=localhost:5557"], "is not an endpoint"),
+        (["--events=main=tcp://*:5557"], "* is for the engine's side"),
         (["--events=tcp://127.0.0.1:5557"], "write it as NAME=ENDPOINT"),
     ],
 )

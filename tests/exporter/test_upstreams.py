@@ -133,7 +133,7 @@ def test_a_token_is_read_afresh_and_is_neither_redirected_nor_logged(tmp_path):
         "Bearer second-secret",
     ]
     assert {headers["Authorization"] for _, headers in other.requests} == {None}
-    assert "wants credentials" in shown
+    assert "HTTP 401; give a token file" in shown
     assert "secret" not in shown
 
 
