@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -19,7 +18,7 @@ ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "device_budget": {"type": SIZE, "default": "1GiB", "help": "KV on the model's device."},
     "host_budget": {"type": SIZE, "help": "KV in host memory."},
     "disk_budget": {"type": SIZE, "help": "KV on disk, where it outlives the process."},
-    "disk_path": {"type": click.Path(file_okay=False, path_type=Path), "help": "The disk tier's folder."},
+    "disk_path": {"type": click.Path(file_okay=False), "help": "The disk tier's folder."},
     "block_tokens": {"type": _POSITIVE, "default": 256, "help": "Tokens in a block, the unit of reuse."},
     "prefill_chunk_tokens": {"type": _POSITIVE, "default": 1024, "help": "The most tokens in one forward pass."},
     "protected_recent_blocks": {"type": _COUNT, "default": 1, "help": "Newest blocks that stay on the device."},

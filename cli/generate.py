@@ -13,12 +13,15 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from ..reports import Report, Reporter
 from ..reports.text import read_text
 from .engine_options import engine_errors, engine_flags, model_flags
-from .models import context_limit, load_model
-from .options import FILE, SOURCE_NAME, flag, require_engine
+from .models import check_ids, context_limit, load_model
+from .options import FILE, SOURCE_NAME, flag, number, require_engine
 from .prompts import read_prompts
 
 if TYPE_CHECKING:
     from ..engine import CacheEngine
+
+# Under this, sampling is the likeliest token anyway, and dividing by it can overflow.
+_LEAST_TEMPERATURE = 1e-5
 
 
 @click.command()
@@ -29,7 +32,7 @@ if TYPE_CHECKING:
 @flag("--prefix-file", type=FILE, help="Text to put before every prompt, such as a document to ask about.")
 @flag("--chat/--no-chat", default=True, help="Use the model's chat template, if it has one.")
 @flag("--max-new-tokens", type=click.IntRange(1), default=128, help="The longest answer.")
-@flag("--temperature", type=click.FloatRange(0, 100), default=0.0, help="0 always takes the likeliest token.")
+@flag("--temperature", type=number(0, 100), default=0.0, help="0 always takes the likeliest token.")
 @flag("--json", "as_json", is_flag=True, help="Print a JSON object for each prompt.")
 @flag("--push", metavar="URL", envvar="KVGAUGE_PUSH_URL", help="Report to a sidecar, such as http://127.0.0.1:19841.")
 @flag("--source", type=SOURCE_NAME, help="The name that reports are sent under.")
@@ -65,10 +68,13 @@ def generate(
         raise click.UsageError("Give a prompt, or --prompt-file.")
     require_engine("generate")
     from ..engine import CacheConfig, CacheEngine
+    from ..engine.prompt_cache import check_target
 
     console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
     with engine_errors(), ExitStack() as stack:
         config = CacheConfig(**options)
+        if save_prompt_cache:
+            check_target(save_prompt_cache)
         model, tokenizer = load_model(name, dtype, adapter)
         inputs = [_encode(model, tokenizer, prefix + text, chat, max_new_tokens, n) for n, text in enumerate(texts, 1)]
         engine = stack.enter_context(CacheEngine(model, config))
@@ -82,36 +88,41 @@ def generate(
         for path in load_prompt_cache:
             console.print(f"Loaded {engine.load_prompt_cache(path, salt=salt).shape[1]} tokens from {path}")
 
-        sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-        for number, (text, ids) in enumerate(zip(texts, inputs, strict=True), 1):
-            label = f"Prompt {number} of {len(texts)}"
+        greedy = temperature < _LEAST_TEMPERATURE
+        sampling = {"do_sample": False} if greedy else {"do_sample": True, "temperature": temperature}
+        for place, (text, ids) in enumerate(zip(texts, inputs, strict=True), 1):
+            label = f"Prompt {place} of {len(texts)}"
             answer, figures = _answer(engine, model, ids, label, console, max_new_tokens, salt=salt, **sampling)
             completion = tokenizer.decode(answer, skip_special_tokens=True)
             click.echo(json.dumps({"prompt": text, "completion": completion, **figures}) if as_json else completion)
             console.print(f"{label}: {_summary(figures)}")
-            if save_prompt_cache and number == 1:
+            if save_prompt_cache and place == 1:
                 saved = engine.save_prompt_cache(save_prompt_cache, ids, salt=salt)
                 console.print(f"Saved {saved} tokens as {save_prompt_cache}")
 
 
-def _encode(model: Any, tokenizer: Any, text: str, chat: bool, new_tokens: int, number: int) -> Any:
+def _encode(model: Any, tokenizer: Any, text: str, chat: bool, new_tokens: int, place: int) -> Any:
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise click.ClickException(f"prompt {number} is not UTF-8 text") from None
+        raise click.ClickException(f"prompt {place} is not UTF-8 text") from None
     if chat and tokenizer.chat_template:
         messages = [{"role": "user", "content": text}]
-        encoded = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        try:
+            encoded = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        except Exception as error:  # A template is a program of the model's own.
+            raise click.ClickException(f"the chat template fails on prompt {place} ({error}): try --no-chat") from None
     else:
         encoded = tokenizer(text, return_tensors="pt", verbose=False)
     length, limit = encoded["input_ids"].shape[1], context_limit(model)
     if not text or not length:
-        raise click.ClickException(f"prompt {number} is empty")
+        raise click.ClickException(f"prompt {place} is empty")
     if limit and length + new_tokens > limit:
         raise click.ClickException(
-            f"prompt {number} has {length} tokens, and with {new_tokens} new ones passes the model's limit of {limit}: "
+            f"prompt {place} has {length} tokens, and with {new_tokens} new ones passes the model's limit of {limit}: "
             "shorten it, or lower --max-new-tokens"
         )
+    check_ids(model, encoded["input_ids"])
     return encoded["input_ids"].to(model.device)
 
 
@@ -138,6 +149,7 @@ def _answer(
             output = engine.generate(
                 ids, attention_mask=ids.new_ones(1, length), max_new_tokens=new_tokens, **arguments
             )
+    output = getattr(output, "sequences", output)  # A model's own settings may ask for a dictionary.
     after = _prefix_cache(engine.report()).hit_tokens
     return output[0, length:], {
         "prompt_tokens": length,

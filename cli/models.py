@@ -55,6 +55,13 @@ def context_limit(model: Any) -> int | None:
     return None if stretches else getattr(config, "max_position_embeddings", None)
 
 
+def check_ids(model: Any, ids: Any) -> None:
+    if (highest := int(ids.max())) >= (known := model.get_input_embeddings().num_embeddings):
+        raise click.ClickException(
+            f"the tokenizer gives the id {highest}, and the model has only {known}: save the two together"
+        )
+
+
 def _with_adapter(model: Any, adapter: str) -> Any:
     try:
         from peft import PeftModel

@@ -1,5 +1,6 @@
 """What all commands share: flags with their variables, value types, and the check for the engine extra."""
 
+import contextlib
 import importlib.util
 import re
 from collections.abc import Callable
@@ -62,6 +63,18 @@ SIZE = parsed("size", parse_size)
 POSITIVE_SIZE = parsed("size", _positive_size)
 DURATION = parsed("duration", parse_duration)
 POSITIVE_DURATION = parsed("duration", _positive_duration)
+
+
+def number(least: float, most: float) -> click.ParamType[Any]:
+    """click's own range lets NaN through."""
+
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if least <= float(text) <= most:
+                return float(text)
+        raise ValueError(f"{text!r} is not a number from {least:g} to {most:g}")
+
+    return parsed("number", parse)
 
 
 def require_engine(command: str) -> None:

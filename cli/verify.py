@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from .engine_options import engine_errors, model_flags
-from .models import context_limit, load_model
-from .options import flag, require_engine
+from .models import check_ids, context_limit, load_model
+from .options import flag, number, require_engine
 
 _DECODED = 8
 _FLOAT32_TOLERANCE = 1e-4
@@ -20,7 +20,7 @@ _TEXT = "On day {0} the keeper counted {1} ships from the lighthouse, and wrote 
 @click.argument("name", metavar="MODEL")
 @model_flags
 @flag("--tokens", type=click.IntRange(64), default=256, help="The prompt's length. Pass a sliding window to test it.")
-@flag("--tolerance", type=click.FloatRange(0), help="By default 1e-4, or four times the model's own rounding.")
+@flag("--tolerance", type=number(0, 1000), help="By default 1e-4, or four times the model's own rounding.")
 def verify(name: str, dtype: str, adapter: str | None, tokens: int, tolerance: float | None) -> None:
     """Check that the engine gives MODEL the logits that transformers' own cache does.
 
@@ -34,6 +34,7 @@ def verify(name: str, dtype: str, adapter: str | None, tokens: int, tolerance: f
         raise click.ClickException(f"--tokens is {tokens}, and the model takes {limit} at most")
     text = "".join(_TEXT.format(day, day * 7 % 31) for day in range(tokens // 8))
     ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids[:, :tokens].to(model.device)
+    check_ids(model, ids)
 
     failed = False
     with engine_errors(), torch.no_grad(), tempfile.TemporaryDirectory() as folder:

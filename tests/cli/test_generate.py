@@ -129,6 +129,9 @@ def test_push(generate):
             ("a", "--prefix-cache-backend", "radix", "--disable-radix-cache"),
             "--disable-radix-cache contradicts --prefix-cache-backend=radix",
         ),
+        (("a", "--disk-budget", "1GB", "--disk-path", ""), "--disk-budget needs --disk-path"),
+        (("a", "--temperature", "nan"), "is not a number from 0 to 100"),
+        (("a", "--save-prompt-cache", "."), "it exists"),
         (("a", "--load-prompt-cache", "nothing"), "nothing is not a prompt cache"),
         (("a", "--push", "ftp://127.0.0.1"), "--push: "),
     ],
@@ -136,7 +139,21 @@ def test_push(generate):
 def test_bad_input(generate, arguments, message):
     result = generate(*arguments)
     assert result.exit_code in (1, 2)
-    assert message in result.stderr
+    assert (message in result.stderr, result.stdout) == (True, "")
+
+
+def test_a_models_own_faults_are_named(generate, tmp_path):
+    small = save_with_tokenizer(build(vocab_size=50), tmp_path)
+    assert "the tokenizer gives the id 92, and the model has only 50" in generate("z", "--model", small).stderr
+    (tmp_path / "chat_template.jinja").write_text("{{ raise_exception('no system message') }}")
+    assert "(no system message): try --no-chat" in generate("A", "--model", small).stderr
+
+
+def test_odd_settings_give_the_same_answer(generate, folder, tmp_path):
+    model = build()
+    model.generation_config.return_dict_in_generate = True
+    result = generate(PROMPT, "--model", save_with_tokenizer(model, tmp_path), "--temperature", "1e-45")
+    assert result.stdout.splitlines() == [stock_completion(folder)]
 
 
 def test_help_does_not_import_torch():
