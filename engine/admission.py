@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from dataclasses import dataclass, field
 
+from .interrupts import interruptible
 from .store import Store
 
 
@@ -40,7 +41,8 @@ class Admission:
                 if not self._may_run(claim):
                     ledger.count_total(waiting_seqs=rows)
                     try:
-                        self._changed.wait_for(lambda: self._may_run(claim))
+                        with interruptible():
+                            self._changed.wait_for(lambda: self._may_run(claim))
                     finally:
                         ledger.count_total(waiting_seqs=-rows)
             finally:

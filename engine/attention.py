@@ -10,6 +10,8 @@ _FUSED_CPU = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _FEW_QUERIES = 64
 _LEAST_PART = 256  # keys
 _MOST_PARTS = 16
+MOST_SCORES = 1 << 20  # a head, at one time
+_MOST_PLAIN_KEYS = 8192
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,11 @@ class RunningSoftmax:
     def add(self, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, causal: bool = False) -> None:
         """Take in a run. ``mask`` is ``[query, key]``, added to the scores. A ``causal`` run is the queries' own."""
         if not key.is_cpu or self._scoring.softcap or key.shape[-1] != value.shape[-1]:
-            self._join(*self._plain(key, value, mask, causal))
+            step = max(1, min(_MOST_PLAIN_KEYS, MOST_SCORES // self._query.shape[1]))
+            for start in range(0, key.shape[1], step):
+                part = slice(start, start + step)
+                part_mask = None if mask is None else mask[:, part]
+                self._join(*self._plain(key[:, part], value[:, part], part_mask, start if causal else None))
         elif self._query.shape[1] <= _FEW_QUERIES and key.shape[1] >= 2 * _LEAST_PART and mask is None and not causal:
             self._join(*self._in_parts(key, value))
         else:
@@ -87,22 +93,27 @@ class RunningSoftmax:
         return output, log_sums.logsumexp(0).reshape(heads, queries, 1), outputs.nbytes + _size(mask)
 
     def _plain(
-        self, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, causal: bool
+        self, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, first_query: int | None
     ) -> tuple[torch.Tensor, torch.Tensor, int]:
+        """Where the keys are the queries' own, ``first_query`` is the one that the first belongs to."""
         heads, queries, size = self._query.shape
-        query = (self._query * self._scoring.scale).reshape(len(key), -1, size)
-        scores = (query @ key.mT).view(heads, queries, -1).to(torch.promote_types(key.dtype, torch.float32))
+        # As in the fused kernels: some models' scores overflow float16, or lose all that matters in bfloat16.
+        wide = key.to(torch.promote_types(key.dtype, torch.float32))
+        query = (self._query.to(wide.dtype) * self._scoring.scale).reshape(len(key), -1, size)
+        scores = (query @ wide.mT).view(heads, queries, -1)
         if cap := self._scoring.softcap:
             scores.div_(cap).tanh_().mul_(cap)
         if mask is not None:
             scores += mask
-        if causal and queries > 1:
-            scores.masked_fill_(scores.new_ones(queries, queries, dtype=torch.bool).triu_(1), -torch.inf)
+        if first_query is not None and queries > 1:
+            later = scores.new_ones(scores.shape[1:], dtype=torch.bool).triu_(1 - first_query)
+            scores.masked_fill_(later, torch.finfo(scores.dtype).min)
         top = scores.amax(-1, keepdim=True)
         total = scores.sub_(top).exp_().sum(-1, keepdim=True)
         weights = scores.div_(total).to(value.dtype)
         output = (weights.view(len(key), -1, key.shape[1]) @ value).view(heads, queries, -1)
-        return output, top + total.log(), scores.nbytes + _size(mask) + (weights is not scores) * weights.nbytes
+        copies = 0 if wide is key else wide.nbytes + weights.nbytes
+        return output, top + total.log(), scores.nbytes + _size(mask) + copies
 
 
 @lru_cache(maxsize=8)

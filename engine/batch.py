@@ -9,6 +9,14 @@ from .page import Page
 from .store import Store
 
 
+@dataclass(frozen=True, eq=False)
+class Passed:
+    """Tokens that a window has passed, and that no page holds. Rows share these as they share pages."""
+
+    group: int
+    tokens: int
+
+
 @dataclass(eq=False)
 class Row:
     """One sequence. Its leading padding is not stored, so it shares blocks with the same tokens unpadded."""
@@ -19,6 +27,7 @@ class Row:
     tokens: list[int] = field(default_factory=list)  # the leading tokens whose KV depends on nothing but their ids
     keys: list[bytes] = field(default_factory=list)
     resume_at: tuple[int, ...] = ()  # positions where a later prompt is likely to part from this one
+    passed: list[Passed] = field(default_factory=list)
 
     def held(self) -> list[Page]:
         """From the end backwards, the order in which to release them."""
@@ -35,12 +44,16 @@ class Batch:
         self.rows = [Row([[] for _ in store.layout.groups]) for _ in range(rows)]
         self.columns = 0
         self._pinned: set[Page] = set()
-        self._discarded = [0] * len(store.layout.groups)
+        self._passed: set[Passed] = set()
 
     def room(self) -> int:
         """The most columns that the next step should add, so that the blocks it fills fit on the device."""
         pages, slots, size = self.store.ledger.pages, self.store.tiers.slots, self._layout.block_tokens
         free = min(slots["device"] - pages["fixed"], sum(slots.values()) - pages["held"])
+        tails = [pages[-1] for row in self.rows if row.length % size for pages in row.pages]
+        free -= sum(
+            tail.sealed or tail.users > 1 for tail in tails if tail
+        )  # These are copied before they are written.
         blocks = max(0, free) // (len(self.rows) * len(self._layout.groups))
         return min(-row.length % size + blocks * size or size for row in self.rows)
 
@@ -131,7 +144,8 @@ class Batch:
 
     def slide(self) -> None:
         """Let go of the blocks that have left their window."""
-        size, leaving = self._layout.block_tokens, []
+        size = self._layout.block_tokens
+        leaving: dict[Page, list[Row]] = {}
         for row in self.rows:
             # The next turn of a chat resumes at the last full block, and needs the window that ends there.
             position = row.length // size * size - 1 if self.root else row.length
@@ -140,19 +154,28 @@ class Batch:
                     if (page := pages[index]) is None or index < self.store.config.protected_prefix_blocks:
                         break
                     pages[index] = None
-                    leaving.append(page)
+                    leaving.setdefault(page, []).append(row)
         if leaving:
             self.protect()
-        for page in leaving:
-            self.store.release(page, left_window=True)
+        for page, rows in leaving.items():
+            for _ in rows:
+                self.store.release(page, left_window=True)
             if page.dropped:
-                self.stand_for(page.group, size)
+                self.stand_for(rows, page.group, size)
                 self.store.ledger.count_total(discarded_sliding_blocks=self._layout.depth)
 
-    def stand_for(self, group: int, tokens: int) -> None:
-        """Count tokens that this request's window has passed, and that no page holds."""
-        self._discarded[group] += tokens
+    def stand_for(self, rows: Sequence[Row], group: int, tokens: int) -> None:
+        """Count tokens that these rows have passed, for as long as one of them is here."""
+        self._passed.add(passed := Passed(group, tokens))
+        for row in rows:
+            row.passed.append(passed)
         self.store.ledger.count(group, logical_cached_tokens=tokens)
+
+    def _forget_passed(self) -> None:
+        kept = {passed for row in self.rows for passed in row.passed}
+        for passed in self._passed - kept:
+            self.store.ledger.count(passed.group, logical_cached_tokens=-passed.tokens)
+        self._passed = kept
 
     def protect(self) -> None:
         """Pin each row's newest full blocks, and no others."""
@@ -189,8 +212,9 @@ class Batch:
         for page in sorted(leaving, key=lambda page: -page.index):
             self.store.release(page)
         if not columns:
-            for g, tokens in enumerate(self._discarded):
-                self.stand_for(g, -tokens)
+            for row in self.rows:
+                row.passed.clear()
+            self._forget_passed()
 
     def select(self, indices: Sequence[int]) -> None:
         """Keep these rows, in this order. One that is named twice shares its pages until it writes."""
@@ -201,12 +225,12 @@ class Batch:
                 del unused[row]
                 self.rows.append(row)
                 continue
-            self.rows.append(
-                replace(row, pages=[[*pages] for pages in row.pages], tokens=[*row.tokens], keys=[*row.keys])
-            )
+            own = [[*pages] for pages in row.pages]
+            self.rows.append(replace(row, pages=own, tokens=[*row.tokens], keys=[*row.keys], passed=[*row.passed]))
             for page in row.held():
                 self.store.hold(page, page.index)
         self.protect()
         for row in unused:
             for page in row.held():
                 self.store.release(page)
+        self._forget_passed()

@@ -43,7 +43,8 @@ class Disk:
         self.foreign: deque[tuple[str, int]] = deque()  # the files of models with another layout, oldest first
         self._readers = ThreadPoolExecutor(_MOST_READERS - 1, thread_name_prefix="kvgauge-read")
         try:
-            self.folder, self._lock = _claim(Path(path).expanduser().absolute())
+            folder = os.path.expanduser(path)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+            self.folder, self._lock = _claim(Path(folder).absolute())
         except OSError as error:
             raise StorageError(
                 f"cannot use disk_path {path}: {error.strerror}. Name a folder you can write to"
@@ -147,6 +148,11 @@ class Disk:
         for other in others:
             other.result()
 
+    def check(self, name: str) -> None:
+        """Raise as ``read`` would, with room for only one block."""
+        block = torch.empty(self._layout.block_shape, dtype=self._layout.dtype)
+        self.read(name, ((level, block) for level in range(self._layout.depth)))
+
     def _read_block(self, descriptor: int, name: str, level: int, target: torch.Tensor) -> bool:
         landing = target if target.is_cpu else torch.empty_like(target, device="cpu")
         data, stored = raw(landing), bytearray(CHECKSUM_BYTES)
@@ -173,6 +179,7 @@ class Disk:
 
     def close(self) -> None:
         self._readers.shutdown()
+        fcntl.flock(self._lock, fcntl.LOCK_UN)  # A forked worker's copy of the descriptor would keep it.
         self._lock.close()
 
     def _unlink(self, name: str) -> None:

@@ -21,6 +21,7 @@ from .hf.call import Call
 from .hf.identity import Fingerprinter, has_adapters
 from .hf.patch import CACHE_ARGUMENTS
 from .hf.probe import examine
+from .interrupts import uninterrupted
 from .prefixes import Prefixes
 from .report import snapshot
 from .store import Store
@@ -157,6 +158,7 @@ class CacheEngine:
         """A consistent snapshot. Any thread may ask at any time, even after ``close``."""
         return snapshot(self._store, self._shared.prefixes, self._gpu, model=self._name, backend=self._backend)
 
+    @uninterrupted()
     def close(self) -> None:
         """End the open requests, write reusable blocks to the disk tier if there is one, and free the memory."""
         with self._store.turn():

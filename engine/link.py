@@ -5,6 +5,9 @@ from typing import Protocol
 
 import torch
 
+from ..reports.units import format_size
+from .errors import BudgetError
+
 Copies = Iterable[tuple[torch.Tensor, torch.Tensor]]
 
 
@@ -55,7 +58,11 @@ class CudaLink(Link):
     def pin(self, slab: torch.Tensor) -> Callable[[], object]:
         # pin_memory=True would round the size up to a power of two, and so past the budget.
         runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
-        torch.cuda.check_error(runtime.cudaHostRegister(slab.data_ptr(), slab.nbytes, 0))
+        try:
+            with torch.cuda.device(self._device):  # Else it would open a context on the first card.
+                torch.cuda.check_error(runtime.cudaHostRegister(slab.data_ptr(), slab.nbytes, 0))
+        except RuntimeError as error:
+            raise BudgetError(f"cannot pin {format_size(slab.nbytes)} of RAM ({error}): lower host_budget") from None
         return lambda: runtime.cudaHostUnregister(slab.data_ptr())
 
     def copy(self, pairs: Copies) -> Completion:

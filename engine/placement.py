@@ -1,14 +1,18 @@
 """Making room: carries out the policy's choices, within the budgets."""
 
+import logging
 import time
 
 from .catalog import Catalog
 from .config import TIERS, Tier
+from .errors import StorageError
 from .ledger import Ledger
 from .page import Page
 from .policy import Policy
 from .tiers import Tiers
 from .transfers import Transfers
+
+logger = logging.getLogger(__name__)
 
 
 class Placement:
@@ -109,8 +113,7 @@ class Placement:
             if self.free_slot("host", live=victim.users > 0) and not victim.dropped:
                 self._transfers.to_host(victim)
         elif victim.file:
-            with self._catalog.changing(victim):
-                self._tiers.free_memory(victim)
+            self._leave_to_file(victim, victim.file)
         elif self._disk_can_take():
             self._clear_disk()
             self._transfers.to_disk(victim)
@@ -119,6 +122,19 @@ class Placement:
         else:
             return False
         return True
+
+    def _leave_to_file(self, page: Page, name: str) -> None:
+        """A running request will have no other copy, so for one the file is checked first. A bad one is removed."""
+        try:
+            if page.users and self._tiers.disk:
+                self._tiers.disk.check(name)
+        except StorageError as error:
+            logger.warning("%s. It is written again", error)
+            self._ledger.count(page.group, failures=1)
+            self.remove_file(page)
+        else:
+            with self._catalog.changing(page):
+                self._tiers.free_memory(page)
 
     def _usable(self, tiers: tuple[Tier, ...]) -> tuple[Tier, ...]:
         # Evicting from a disk that takes no writes would lose pages and gain nothing.

@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-
 from .batch import Batch, Row
 from .config import TIERS, Tier
 from .errors import StorageError
@@ -52,9 +50,10 @@ class Prefixes:
             for prompt, row in dict(zip(prompts, batch.rows, strict=True)).items():
                 hits["query_tokens"] += len(prompt.tokens)
                 self._count_hits(row, found, hits)
+                alike = [each for each, its in zip(batch.rows, prompts, strict=True) if its == prompt]
                 for group, pages in enumerate(row.pages):
                     gone = sum(not self._store.catalog.find(key, group) for key in chains[prompt][: len(pages)])
-                    batch.stand_for(group, gone * size)
+                    batch.stand_for(alike, group, gone * size)
             self._store.ledger.count_total(**hits)
         if self.forecast:
             for prompt, keys in chains.items():
@@ -146,8 +145,7 @@ class Prefixes:
             try:
                 if page.device is None and not store.placement.promote(page, after) and not page.in_memory:
                     assert store.tiers.disk and page.file
-                    block = torch.empty(self._layout.block_shape, dtype=self._layout.dtype)
-                    store.tiers.disk.read(page.file, ((level, block) for level in range(self._layout.depth)))
+                    store.tiers.disk.check(page.file)
             except StorageError as error:
                 store.condemn(page, error)
                 return False

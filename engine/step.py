@@ -6,14 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
-from .attention import RunningSoftmax, Scoring, score_mask
+from .attention import MOST_SCORES, RunningSoftmax, Scoring, score_mask
 from .batch import Batch, Row
 from .errors import UnsupportedError
 from .runs import STAGED_TOKENS, Reader, Run, plan
 
 Expand = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
-
-_MOST_SCORES = 1 << 20  # a head, in one run
 
 
 @dataclass
@@ -53,7 +51,7 @@ class Step:
         # A lone new token on the device is read with the rest, which most often makes decoding a single run.
         apart = row.length - start != 1 or tails[0].device is None
         seen = range(self._layout.groups[group].first_visible(start), start if apart else row.length)
-        longest = STAGED_TOKENS if self._layout.latent else max(STAGED_TOKENS, _MOST_SCORES // self._width)
+        longest = STAGED_TOKENS if self._layout.latent else max(STAGED_TOKENS, MOST_SCORES // self._width)
         return _Work(range(start, row.length), writes, plan(self._store, pages, seen, longest), apart)
 
     def store(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:

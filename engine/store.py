@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -13,6 +13,7 @@ from ..reports.units import format_size
 from .catalog import Catalog
 from .config import CacheConfig
 from .errors import BudgetError, CacheError, StorageError, UnsupportedError
+from .interrupts import uninterrupted
 from .layout import Layout
 from .ledger import Ledger
 from .link import link_to
@@ -58,7 +59,8 @@ class Store:
             raise UnsupportedError("an engine does not survive fork(): create it in the process that uses it")
         if self._owner == threading.get_ident():
             raise UnsupportedError("the engine was called from inside its own forward pass: call it before or after")
-        try:
+        with uninterrupted(), ExitStack() as after:
+            after.callback(self._settle)
             with self._lock:
                 self._owner = threading.get_ident()
                 try:
@@ -68,8 +70,6 @@ class Store:
                     yield
                 finally:
                     self._owner = None
-        finally:
-            self._settle()
 
     def _settle(self) -> None:
         """Apply finished transfers, unless someone has the turn: they call this when they are done."""
@@ -124,6 +124,8 @@ class Store:
         if not twin.in_memory:
             with self.catalog.changing(twin), self.catalog.changing(page):
                 twin.device, twin.host, page.device, page.host = page.device, page.host, None, None
+            # A prefix ends at its first bad file, so nobody has checked this one.
+            self.placement.remove_file(twin)
         self.release(page)
         return twin
 

@@ -12,13 +12,15 @@ from ..admission import Admission, Claim
 from ..attention import Scoring
 from ..batch import Batch
 from ..errors import CacheError, UnsupportedError
+from ..interrupts import interruptible, uninterrupted
 from ..keys import root_key
 from ..prefixes import Prefixes, Prompt
 from ..step import Step
 from ..store import Store
 from .call import Call
+from .hooks import HookWatch
 from .identity import Fingerprinter
-from .patch import PlainMask, SteeringCache, attending, own_attention, watching_forward
+from .patch import PlainMask, SteeringCache, attending, keeping_cache, own_attention, watching_forward
 from .probe import ModelFacts
 
 
@@ -90,7 +92,10 @@ class TieredCache(SteeringCache):
         self._step_start, self._gathering = 0, False
         self._looked_up = self._ran = self._closed = False
         self._exit = ExitStack()
+        self._hooks = HookWatch(shared.facts.model)
         self._exit.enter_context(watching_forward(shared.facts.model))
+        if shared.facts.rope_limit is not None:
+            self._exit.enter_context(keeping_cache(shared.facts.model))
         shared.caches.add(self)
 
     def __deepcopy__(self, memo: Any) -> Any:
@@ -122,6 +127,7 @@ class TieredCache(SteeringCache):
                     batch.truncate(0)
                     raise
 
+    @uninterrupted()
     def _begin(self, call: Call) -> Batch:
         if self._claim is None:
             self._claim = self._shared.admission.enter(call.rows, call.width + self._new_tokens)
@@ -164,11 +170,17 @@ class TieredCache(SteeringCache):
                 stop = min(call.stop, start + min(chunk_tokens, batch.room())) if chunk_tokens else call.stop
                 lengths = [row.length for row in batch.rows]
                 with self._stepping(batch, stop - start, padding, visible) as step:
-                    output = forward(**call.chunk(start, stop))
+                    with self._hooks.watching() if self._root else nullcontext(), interruptible():
+                        output = forward(**call.chunk(start, stop))
+                    if self._hooks.steered and not self._ran and any(lengths):
+                        raise UnsupportedError(
+                            "a hook changes this model's activations, and the reused prefix was computed without "
+                            "that: give calls with such a hook a salt of their own"
+                        )
                 step.count(phase)
                 ids = (
                     [[]] * call.rows
-                    if call.ids is None
+                    if call.ids is None or self._hooks.steered
                     else call.ids[:, start - call.start : stop - call.start].tolist()
                 )
                 cuts = zip(ids, padding, until, strict=True)

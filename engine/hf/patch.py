@@ -1,4 +1,4 @@
-"""The two places where the engine steps into a model. Both are undone as soon as no request needs them."""
+"""The places where the engine steps into a model. Each is undone as soon as no request needs them."""
 
 import functools
 import inspect
@@ -35,6 +35,9 @@ class SteeringCache(Cache):
     """A cache that takes over each forward call that it is passed to."""
 
     def run(self, model: Any, forward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def reset(self) -> None:
         raise NotImplementedError
 
 
@@ -74,14 +77,47 @@ def _wrap_forward(model: Any) -> Callable[[], None]:
 
     @functools.wraps(type(model).forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        inner = replaced if replaced and self is model else MethodType(type(self).forward, self)
+        inner = _original(self, "forward", replaced if self is model else None)
         for value in (*args, *kwargs.values()):
             if isinstance(value, SteeringCache):
                 return value.run(self, inner, dict(zip(names, args, strict=False)) | kwargs)
         return inner(*args, **kwargs)
 
-    model.forward = MethodType(forward, model)
-    return lambda: setattr(model, "forward", replaced) if replaced else delattr(model, "forward")
+    return _replace(model, "forward", forward)
+
+
+@contextmanager
+def keeping_cache(model: Any) -> Iterator[None]:
+    """Where RoPE rescales, Phi-3's ``generate`` drops its cache for a stock one. Empty ours instead, and keep it."""
+    with _shared("inputs", model, _wrap_inputs):
+        yield
+
+
+def _wrap_inputs(model: Any) -> Callable[[], None]:
+    name = "prepare_inputs_for_generation"
+    replaced = vars(model).get(name)
+
+    @functools.wraps(getattr(type(model), name))
+    def prepare(self: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = _original(self, name, replaced if self is model else None)(*args, **kwargs)
+        for keyword in CACHE_ARGUMENTS:
+            if isinstance(cache := kwargs.get(keyword), SteeringCache) and inputs.get(keyword) is None:
+                cache.reset()
+                inputs[keyword] = cache
+        return inputs
+
+    return _replace(model, name, prepare)
+
+
+def _original(model: Any, name: str, replaced: Any) -> Any:
+    """A copy of a wrapped model gets the wrapper too, and must reach its own method through it."""
+    return replaced or MethodType(getattr(type(model), name), model)
+
+
+def _replace(model: Any, name: str, method: Callable[..., Any]) -> Callable[[], None]:
+    replaced = vars(model).get(name)
+    setattr(model, name, MethodType(method, model))
+    return lambda: setattr(model, name, replaced) if replaced else delattr(model, name)
 
 
 @contextmanager

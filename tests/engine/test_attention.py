@@ -1,7 +1,9 @@
 """The running softmax against attention written out in float64."""
 
 import itertools
+import math
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -42,3 +44,25 @@ def test_any_cut_into_runs_gives_plain_attention(runs, queries, shared, value_si
     scores = scores.masked_fill((distance < 0) | (distance >= (window or length)), -torch.inf)
     sink = scoring.sinks.double().exp().view(4, 1, 1) if sinks else 0
     assert_same(softmax.result().double(), scores.exp() / (scores.exp().sum(-1, keepdim=True) + sink) @ value, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_path_of_a_gpu_keeps_scores_that_half_precision_would_lose(dtype):
+    """Values of another size than the keys take it on a CPU. The scores are 262,144, and 4 more."""
+    query = torch.tensor([[[512.0, 1.0]]], dtype=dtype)
+    key, value = torch.tensor([[[512.0, 0.0], [512.0, 4.0]]], dtype=dtype), torch.tensor([[[0.0], [1.0]]], dtype=dtype)
+    softmax = RunningSoftmax(query, Scoring(1.0))
+    softmax.add(key, value, None)
+    assert softmax.result().item() == pytest.approx(1 / (1 + math.exp(-4)), abs=0.005)
+
+
+@pytest.mark.parametrize("window", [None, 300])
+def test_the_scores_of_one_long_call_are_made_a_part_at_a_time(window):
+    torch.manual_seed(0)
+    query, key, value = torch.randn(1, 3000, 8), torch.randn(1, 3000, 8), torch.randn(1, 3000, 6)
+    softmax, new = RunningSoftmax(query, Scoring(1.0)), range(3000)
+    softmax.add(key, value, score_mask(new, new, window, None, query), causal=True)
+    seen = torch.ones(3000, 3000, dtype=torch.bool).tril().triu(1 - (window or 3000))
+    expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, seen, scale=1.0)
+    assert_same(softmax.result(), expected, 1e-5)
+    assert softmax.scratch_bytes < 3000 * 3000

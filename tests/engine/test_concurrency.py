@@ -9,7 +9,17 @@ import torch
 
 from kvgauge.engine import CacheError
 from tests.engine.faults import slow_link
-from tests.engine.support import assert_rows_add_up, build, engine_for, feed, tiny, tokens, with_cache
+from tests.engine.support import (
+    assert_rows_add_up,
+    assert_same,
+    build,
+    engine_for,
+    feed,
+    stock_logits,
+    tiny,
+    tokens,
+    with_cache,
+)
 from tests.engine.test_logits import assert_same_generation
 
 
@@ -79,3 +89,12 @@ def test_on_cuda(family, tmp_path):
         assert engine.report().residency.host_promotions > 0
     with engine_for(model, 9, 17, 400, tmp_path) as engine:
         assert feed(engine, model, ids) == 299
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 0.02), (torch.bfloat16, 0.15)])
+def test_half_precision_on_cuda(dtype, tolerance):
+    model, ids = build(dtype=dtype).cuda(), tokens(50).cuda()
+    with engine_for(model, 4, 50) as engine, engine.cache_for(ids) as cache:
+        assert_same(model(ids, **with_cache(model, cache)).logits, stock_logits(model, ids), tolerance)

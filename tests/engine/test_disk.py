@@ -12,7 +12,17 @@ import torch
 
 from kvgauge.engine import CacheEngine, StorageError
 from tests.engine.faults import FaultyDisk, block_files, flip
-from tests.engine.support import build, config_for, engine_for, feed, tiny, tokens, with_cache
+from tests.engine.support import (
+    assert_same,
+    build,
+    config_for,
+    engine_for,
+    feed,
+    stock_logits,
+    tiny,
+    tokens,
+    with_cache,
+)
 from tests.support.tools import ROOT
 
 DAMAGE = {
@@ -90,6 +100,44 @@ def test_a_damaged_prefix_is_recomputed(damage, device, tmp_path):
         assert (engine.report().residency.failures, sum(engine.report().prefix_cache.hit_tokens.values())) == (2, 32)
     with engine_for(model, device, 0, 20, tmp_path) as engine:
         assert feed(engine, model, tokens(21)) == 20
+
+
+@pytest.mark.parametrize("running", [False, True], ids=["between two engines", "under a running one"])
+@pytest.mark.parametrize("damage", ["missing", "changed"])
+def test_damage_to_every_file_costs_one_recomputation(damage, running, tmp_path):
+    model, ids = tiny(), tokens(81)
+    with engine_for(model, 4, 2, 60, tmp_path) as engine:
+        feed(engine, model, ids)
+    with engine_for(model, 4, 2, 60, tmp_path) as engine:
+        if running:
+            assert feed(engine, model, ids) == 80
+            engine.flush()
+        for path in block_files(tmp_path):
+            DAMAGE[damage](path, None)
+        assert feed(engine, model, ids) < 80
+        assert feed(engine, model, ids) == 80
+
+
+def test_a_bad_file_is_not_trusted_with_live_kv_that_is_still_in_memory(tmp_path):
+    model, ids = tiny(), tokens(41)
+    with engine_for(model, 6, 0, 60, tmp_path) as engine:
+        feed(engine, model, ids[:, :13])
+    with engine_for(model, 6, 0, 60, tmp_path) as engine, engine.cache_for(ids) as cache:
+        for path in block_files(tmp_path):
+            path.unlink()
+        batch = tokens(28, seed=1, rows=3)
+        cache.batch_repeat_interleave(3)  # Their tails and recent blocks push the prefix off the device.
+        logits = model(batch, **with_cache(model, cache)).logits
+        assert_same(logits, stock_logits(model, torch.cat([ids[:, :12].repeat(3, 1), batch], 1))[:, 12:])
+        assert engine.report().residency.failures == 3 * 2
+
+
+def test_a_forked_worker_does_not_keep_the_folder(tmp_path):
+    with engine_for(tiny(), 4, 0, 20, tmp_path) as engine:
+        feed(engine, tiny(), tokens(21))
+        inherited = os.dup(engine._store.tiers.disk._lock.fileno())
+    with os.fdopen(inherited, "wb"), engine_for(tiny(), 4, 0, 20, tmp_path) as engine:
+        assert feed(engine, tiny(), tokens(21)) == 20
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

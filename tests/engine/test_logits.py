@@ -129,6 +129,16 @@ def test_left_padded_batches(family, tmp_path):
             assert_same_generation(engine, model, ids * mask, attention_mask=mask, max_new_tokens=7)
 
 
+@pytest.mark.parametrize("padding", [(0, 2), (0, 9), (6, 0)])
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_a_padded_batch_that_fits_still_does_once_its_prefix_is_known(family, padding, tmp_path):
+    model, ids = tiny(family), tokens(11, rows=2)
+    mask = (torch.arange(11) >= torch.tensor(padding)[:, None]).long()
+    with engine_for(model, 4, 0, 100, tmp_path) as engine:
+        for _ in range(2):
+            assert_same_generation(engine, model, ids * mask, attention_mask=mask, max_new_tokens=6)
+
+
 def test_a_padded_row_shares_blocks_with_the_same_prompt_unpadded():
     model, ids = tiny(), tokens(30, rows=2)
     mask = (torch.arange(30) >= torch.tensor([[0], [5]])).long()

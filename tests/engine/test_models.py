@@ -150,3 +150,14 @@ def test_a_forked_child_is_refused(monkeypatch):
         patch.setattr(os, "getpid", lambda: -1)
         with pytest.raises(UnsupportedError, match="fork"):
             engine.flush()
+
+
+def test_rows_that_leave_a_batch_take_their_passed_tokens_along():
+    model = tiny("mistral")
+    with engine_for(model, 40, disable_radix_cache=True) as engine, engine.cache_for(tokens(32, rows=2)) as cache:
+        model(tokens(32, rows=2), **with_cache(model, cache))
+        counts = [engine.report().residency.logical_cached_tokens]
+        for rows in ([1, 1], [1]):
+            cache.batch_select_indices(torch.tensor(rows))
+            counts.append(engine.report().residency.logical_cached_tokens)
+    assert (counts, engine.report().residency.logical_cached_tokens) == ([64, 32, 32], 0)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from kvgauge.engine import CacheEngine, UnsupportedError
+from kvgauge.engine.hf.cache import TieredCache
 from tests.engine.support import (
     assert_same,
     build,
@@ -199,6 +200,52 @@ def test_rope_that_depends_on_the_length_is_exact_and_not_reused_across_its_thre
         assert feed(engine, model, actual.sequences) == 0
         with engine.cache_for(ids[:, :13]) as cache, pytest.raises(UnsupportedError, match="RoPE rescales"):
             model(ids[:, 12:], **with_cache(model, cache))
+
+
+@pytest.mark.parametrize("length", [14, 30], ids=["crossed while decoding", "crossed by the prompt"])
+def test_phi3_stays_in_the_engine_where_its_generate_drops_the_cache(length):
+    rope = {"rope_type": "longrope", "factor": 4.0, "short_factor": [1.0] * 4, "long_factor": [5.0] * 4}
+    model = build("phi3", rope_parameters=rope, original_max_position_embeddings=20, max_position_embeddings=80)
+    details = {"max_new_tokens": 12, "return_dict_in_generate": True, "output_logits": True}
+    with engine_for(model, 4, 40) as engine:
+        actual, expected = (generate(tokens(length), **details) for generate in (engine.generate, model.generate))
+        assert_same(torch.stack(actual.logits), torch.stack(expected.logits))
+        assert isinstance(actual[min(with_cache(model, None))], TieredCache)
+    assert "prepare_inputs_for_generation" not in vars(model)
+
+
+STEERING = {
+    "output": lambda layer: layer.register_forward_hook(lambda module, given, output: output * 2),
+    "in place": lambda layer: layer.register_forward_hook(lambda module, given, output: [output.mul_(2), None][1]),
+    "input": lambda layer: layer.register_forward_pre_hook(lambda module, given: (given[0] * 2,)),
+}
+
+
+@pytest.mark.parametrize("steer", STEERING)
+def test_a_hook_that_steers_shares_nothing(steer):
+    model, ids = build(), tokens(21)
+    with engine_for(model, 20) as engine, torch.inference_mode():
+        with STEERING[steer](model.model.layers[0].mlp):
+            assert [feed(engine, model, ids) for _ in range(2)] == [0, 0]
+        assert [feed(engine, model, ids) for _ in range(2)] == [0, 20]
+        with STEERING[steer](model.model.layers[0].mlp):
+            with pytest.raises(UnsupportedError, match=r"a hook changes .* a salt of their own"):
+                engine.generate(ids, max_new_tokens=1)
+            assert feed(engine, model, ids, salt="steered") == 0
+
+
+def test_hooks_that_only_look_or_come_after_the_kv_change_nothing():
+    model, widths = build(), []
+    with (
+        engine_for(model, 20) as engine,
+        model.model.embed_tokens.register_forward_pre_hook(lambda module, given: widths.append(given[0].shape[1])),
+        model.model.register_forward_hook(lambda module, given, output: output),
+        STEERING["output"](model.lm_head),
+    ):
+        widths.clear()
+        for _ in range(2):
+            engine.generate(tokens(21), max_new_tokens=1)
+        assert (widths, len(model.model._forward_hooks)) == ([21, 1], 1)
 
 
 def test_a_mixed_model_learns_where_prompts_part():
