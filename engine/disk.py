@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 _MOST_ENGINES = 256
 _MOST_READERS = 4
 _LEAST_SHARE = 1 << 20  # bytes; under this, handing a read to another thread costs more than it saves
+_ADVICE_BYTES = 128 << 10  # Linux cuts a request to read ahead at the device's limit, which may be this low
 _READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # a pipe in a file's place must not hang us
 _HEADER = struct.Struct("<8sIIQ")  # magic, version, blocks, bytes of a block
 _NAME = re.compile(rf"([0-9a-f]{{16}})-(\d+)-([0-9a-f]{{{2 * KEY_BYTES}}})\.(kv|live)(\.part)?", re.ASCII)
@@ -168,7 +169,8 @@ class Disk:
         with suppress(AttributeError, OSError):
             descriptor = os.open(self.folder / name, _READING)
             try:
-                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
+                for offset in range(0, self.file_bytes, _ADVICE_BYTES):
+                    os.posix_fadvise(descriptor, offset, _ADVICE_BYTES, os.POSIX_FADV_WILLNEED)
             finally:
                 os.close(descriptor)
 

@@ -2,7 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from .batch import Batch, Row
@@ -15,6 +16,8 @@ from .prompt_cache import Library
 from .store import Store
 
 logger = logging.getLogger(__name__)
+
+_READ_AHEAD_BYTES = 256 << 20  # With no limit, a long prefix would push its own start out of the kernel's cache.
 
 
 class Prompt(NamedTuple):
@@ -135,10 +138,11 @@ class Prefixes:
 
     def _verify(self, pages: list[Page]) -> bool:
         store, after = self._store, None
+        files = iter([page.file for page in pages if page.file and not page.in_memory])
+        self._read_ahead(files, _READ_AHEAD_BYTES // self._layout.page_bytes)
         for page in pages:
-            if store.tiers.disk and page.file and not page.in_memory:
-                store.tiers.disk.read_ahead(page.file)
-        for page in pages:
+            if not page.in_memory:
+                self._read_ahead(files, 1)
             if page.moving_to:
                 store.ledger.count(page.group, in_flight_waits=1)
                 store.transfers.wait_for(page, stay=True)
@@ -151,6 +155,11 @@ class Prefixes:
                 return False
             after = page.device
         return True
+
+    def _read_ahead(self, files: Iterator[str], count: int) -> None:
+        for name in islice(files, count):
+            assert self._store.tiers.disk
+            self._store.tiers.disk.read_ahead(name)
 
     def _import(self, key: bytes, group: int, index: int, after: Page | None) -> Page | None:
         store = self._store
