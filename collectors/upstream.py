@@ -38,10 +38,10 @@ def read_page(page: Page, extras: Mapping[str, object]) -> tuple[str, list[Readi
     """The engine's name, and its replicas."""
     engine, *companions = detect(page)
     readings = engine.read(page, **extras)
-    for reading in readings:
-        reason, _ = reading.absent.get("prefix_hits", (None, None))
-        if not reading.hit_counts and reason != "disabled" and page.has_broken_counter():
-            reading.absent["prefix_hits"] = ("invalid", None)
+    uncounted = [reading for reading in readings if not reading.hit_counts]
+    if uncounted and page.has_broken_counter():
+        for reading in uncounted:
+            _invalid_hits(reading, None)
     for companion in companions:
         # The engine counts the companion's hits already. Its bytes are of no one replica, so they go on the first.
         for added in companion.read(page):
@@ -90,14 +90,14 @@ class History:
         return list(sources.values())
 
     def _notice_restart(self, started: float | None, readings: list[Reading]) -> None:
+        moved = None if started is None or self._started is None else abs(started - self._started)
         # The kernel's boot time, and so this figure, wobbles when the clock is adjusted.
-        restarted = started is not None and self._started is not None and abs(started - self._started) > 2
-        # Counters that are gone show a restart only where the page has no better sign; else it was cut or broken.
-        dated = started is not None and self._started is not None
+        restarted = moved is not None and moved > 2
         for reading in readings:
             if before := self._chosen.get((reading.model, reading.dp_rank)):
                 now = _same_origin(reading, before.count)
-                restarted |= not dated if now is None else now.queries < before.count.queries
+                # Counters that are gone show a restart only where the page has no better sign; else it was cut.
+                restarted |= moved is None if now is None else now.queries < before.count.queries
         self._started = started
         if restarted:
             self.restarts += 1
@@ -108,8 +108,7 @@ class History:
         if count is None:
             if before:
                 self._chosen[reading.model, reading.dp_rank] = before
-                if reading.absent.get("prefix_hits", ("",))[0] != "disabled":
-                    reading.absent["prefix_hits"] = ("invalid", "Its counters are missing from this page.")
+                _invalid_hits(reading, "Its counters are missing from this page.")
             return
         chosen = self._chosen[reading.model, reading.dp_rank] = _Chosen(count, before.distrust if before else None)
         if (why := reading.absent.get("prefix_hits")) and why[0] == "unreliable":
@@ -129,6 +128,13 @@ class History:
         }
         advice = Advice(fixes, tuple(reading.misleading), (*reading.warnings, *problems))
         return Source(report, now, None, advice, tuple(signal for signal in SIGNALS if signal not in reading.elsewhere))
+
+
+def _invalid_hits(reading: Reading, why: str | None) -> None:
+    """An engine that has prefix caching off keeps that as its reason."""
+    reason, _ = reading.absent.get("prefix_hits", (None, None))
+    if reason != "disabled":
+        reading.absent["prefix_hits"] = ("invalid", why)
 
 
 def _same_origin(reading: Reading, count: HitCount) -> HitCount | None:

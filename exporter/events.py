@@ -106,7 +106,9 @@ class Events:
         from .subscriber import Subscriber  # A sidecar without events never loads ZeroMQ.
 
         def replica_of(sent: int | None) -> Replica:
-            return self._replica(feed, rank if sent is None else sent)
+            replica = self._replica(feed, rank if sent is None else sent)
+            replica.can_replay = replay is not None
+            return replica
 
         feed.subscribers[rank] = subscriber = Subscriber(endpoint, bind, replay, replica_of)
         return subscriber
