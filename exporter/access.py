@@ -12,7 +12,7 @@ from pathlib import Path
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from .logs import Throttle
+from ..reports.troubles import Throttle
 from .pages import PROBES
 from .webconfig import WebConfig, load_web_config
 

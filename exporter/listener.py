@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from .logs import Throttle
+from ..reports.troubles import Throttle
 
 MAX_CONNECTIONS = 256
 FIRST_REQUEST_TIMEOUT = 10.0

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import time
 from datetime import UTC, datetime
 
 
@@ -33,17 +32,3 @@ def configure_logging(level: str, format: str) -> None:
     handler.setFormatter(_Formatter(format == "json"))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("kvgauge").setLevel(level.upper())
-
-
-class Throttle:
-    """Logs each kind of warning once a minute at most: a faulty sender repeats its fault every second."""
-
-    def __init__(self, log: logging.Logger) -> None:
-        self._log = log
-        self._quiet_until: dict[str, float] = {}
-
-    def warning(self, kind: str, message: str, *arguments: object) -> None:
-        now = time.monotonic()
-        if now >= self._quiet_until.get(kind, now):
-            self._quiet_until[kind] = now + 60
-            self._log.warning(message, *arguments)

@@ -18,8 +18,8 @@ from ..reports.codec import Format, decode, encode
 from ..reports.errors import ReportError, ReportTooLargeError
 from ..reports.text import read_token
 from ..reports.transport import REPORTS_PATH
+from ..reports.troubles import Throttle
 from .body import LARGE_BODY, Bodies, RefusalError
-from .logs import Throttle
 from .sending import Sender
 from .store import OutOfOrderError, Store, StoreFullError
 

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from ..collectors.model import NO_LABELS, Labels, LayerSamples, Metric, Sample, Snapshot
 from ..collectors.samples import Collector
 from ..collectors.table import BUILD_INFO, COLLECTOR_DURATION, COLLECTOR_SUCCESS
-from .logs import Throttle
+from ..reports.troubles import Throttle
 
 OPENMETRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
 TEXT_1 = "text/plain; version=1.0.0; charset=utf-8; escaping=underscores"

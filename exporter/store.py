@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..collectors.model import Advice, Source
 from ..reports import Report
-from .logs import Throttle
+from ..reports.troubles import Throttle
 
 FORGET_AFTER = 15 * 60.0
 _RIVALS = "Two senders take turns under this name, so its counters jump. Give each its own source or dp_rank."

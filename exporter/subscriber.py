@@ -12,7 +12,7 @@ from zmq.utils.monitor import parse_monitor_message
 
 from ..collectors.events.replica import Replica
 from ..collectors.events.wire import END_OF_REPLAY, MAX_MESSAGE_BYTES, MalformedError, Message, decode_message
-from .logs import Throttle
+from ..reports.troubles import Throttle
 
 QUEUED_MESSAGES = 256
 REPLAY_TIMEOUT = 2.0
@@ -39,7 +39,6 @@ class Subscriber:
         self._replay_endpoint = replay
         self._replica_of = replica_of
         self._replica = replica_of(None)
-        self._replica.can_replay = replay is not None
         self._throttle = Throttle(log)
         self._last_live: dict[Replica, int] = {}
         self._peers = 0
@@ -123,7 +122,7 @@ class Subscriber:
             self._throttle.warning("malformed", "skipped a message from %s: %s", self._endpoint, error)
             return None
         self._replica = self._replica_of(message.rank)
-        self._replica.connected, self._replica.can_replay = self._peers > 0, self._replay_endpoint is not None
+        self._replica.connected = self._peers > 0
         return message
 
     async def _take_live(self, frames: list[bytes]) -> None:

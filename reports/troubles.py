@@ -1,4 +1,4 @@
-"""Logging a trouble that repeats at every report, without flooding the engine's log."""
+"""Logging a trouble that repeats every second, without flooding the log."""
 
 import logging
 import re
@@ -8,20 +8,33 @@ from collections.abc import Sequence
 QUIET_SECONDS = 60.0
 
 
-class Troubles:
-    """Each cause is logged when it begins. One that comes and goes is logged once a minute at most."""
+class Throttle:
+    """Logs each kind of warning once a minute at most."""
 
     def __init__(self, log: logging.Logger) -> None:
         self._log = log
-        self._ongoing: set[object] = set()
         self._quiet_until: dict[object, float] = {}
 
-    def warn(self, cause: object, message: str, *arguments: object) -> None:
+    def warning(self, kind: object, message: str, *arguments: object) -> bool:
+        """Returns whether it was logged."""
         now = time.monotonic()
-        if cause not in self._ongoing and now >= self._quiet_until.get(cause, now):
+        if now < self._quiet_until.get(kind, now):
+            return False
+        self._quiet_until[kind] = now + QUIET_SECONDS
+        self._log.warning(message, *arguments)
+        return True
+
+
+class Troubles:
+    """For the engine's own log: each cause is logged only when it begins, and throttled if it comes and goes."""
+
+    def __init__(self, log: logging.Logger) -> None:
+        self._throttle = Throttle(log)
+        self._ongoing: set[object] = set()
+
+    def warn(self, cause: object, message: str, *arguments: object) -> None:
+        if cause not in self._ongoing and self._throttle.warning(cause, message, *arguments):
             self._ongoing.add(cause)
-            self._quiet_until[cause] = now + QUIET_SECONDS
-            self._log.warning(message, *arguments)
 
     def end(self) -> bool:
         """All is well again. Returns whether the log last said otherwise."""
