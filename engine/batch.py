@@ -1,6 +1,6 @@
 """One request's sequences: which pages hold which tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from .errors import BudgetError, UnsupportedError
@@ -44,16 +44,14 @@ class Batch:
         self.rows = [Row([[] for _ in store.layout.groups]) for _ in range(rows)]
         self.columns = 0
         self._pinned: set[Page] = set()
-        self._passed: set[Passed] = set()
 
     def room(self) -> int:
         """The most columns that the next step should add, so that the blocks it fills fit on the device."""
         pages, slots, size = self.store.ledger.pages, self.store.tiers.slots, self._layout.block_tokens
         free = min(slots["device"] - pages["fixed"], sum(slots.values()) - pages["held"])
-        tails = [pages[-1] for row in self.rows if row.length % size for pages in row.pages]
-        free -= sum(
-            tail.sealed or tail.users > 1 for tail in tails if tail
-        )  # These are copied before they are written.
+        # A tail that is sealed or shared is copied before it is written.
+        tails = [group[-1] for row in self.rows if row.length % size for group in row.pages]
+        free -= sum(tail.sealed or tail.users > 1 for tail in tails if tail)
         blocks = max(0, free) // (len(self.rows) * len(self._layout.groups))
         return min(-row.length % size + blocks * size or size for row in self.rows)
 
@@ -166,16 +164,19 @@ class Batch:
 
     def stand_for(self, rows: Sequence[Row], group: int, tokens: int) -> None:
         """Count tokens that these rows have passed, for as long as one of them is here."""
-        self._passed.add(passed := Passed(group, tokens))
+        passed = Passed(group, tokens)
         for row in rows:
             row.passed.append(passed)
         self.store.ledger.count(group, logical_cached_tokens=tokens)
 
-    def _forget_passed(self) -> None:
-        kept = {passed for row in self.rows for passed in row.passed}
-        for passed in self._passed - kept:
+    def _forget_passed(self, rows: Iterable[Row]) -> None:
+        """Stop counting what only these rows have passed."""
+        gone: set[Passed] = set()
+        for row in rows:
+            gone.update(row.passed)
+            row.passed.clear()
+        for passed in gone.difference(*(row.passed for row in self.rows)):
             self.store.ledger.count(passed.group, logical_cached_tokens=-passed.tokens)
-        self._passed = kept
 
     def protect(self) -> None:
         """Pin each row's newest full blocks, and no others."""
@@ -212,9 +213,7 @@ class Batch:
         for page in sorted(leaving, key=lambda page: -page.index):
             self.store.release(page)
         if not columns:
-            for row in self.rows:
-                row.passed.clear()
-            self._forget_passed()
+            self._forget_passed(self.rows)
 
     def select(self, indices: Sequence[int]) -> None:
         """Keep these rows, in this order. One that is named twice shares its pages until it writes."""
@@ -233,4 +232,4 @@ class Batch:
         for row in unused:
             for page in row.held():
                 self.store.release(page)
-        self._forget_passed()
+        self._forget_passed(unused)

@@ -72,50 +72,43 @@ def watching_forward(model: Any) -> Iterator[None]:
 
 
 def _wrap_forward(model: Any) -> Callable[[], None]:
-    replaced = vars(model).get("forward")  # accelerate puts its own there
     names = list(inspect.signature(model.forward).parameters)
 
-    @functools.wraps(type(model).forward)
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        inner = _original(self, "forward", replaced if self is model else None)
+    def forward(self: Any, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
         for value in (*args, *kwargs.values()):
             if isinstance(value, SteeringCache):
                 return value.run(self, inner, dict(zip(names, args, strict=False)) | kwargs)
         return inner(*args, **kwargs)
 
-    return _replace(model, "forward", forward)
+    return _wrap(model, "forward", forward)
 
 
 @contextmanager
 def keeping_cache(model: Any) -> Iterator[None]:
     """Where RoPE rescales, Phi-3's ``generate`` drops its cache for a stock one. Empty ours instead, and keep it."""
-    with _shared("inputs", model, _wrap_inputs):
+    with _shared("inputs", model, lambda model: _wrap(model, "prepare_inputs_for_generation", _prepare_inputs)):
         yield
 
 
-def _wrap_inputs(model: Any) -> Callable[[], None]:
-    name = "prepare_inputs_for_generation"
-    replaced = vars(model).get(name)
+def _prepare_inputs(_: Any, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    inputs = inner(*args, **kwargs)
+    for keyword in CACHE_ARGUMENTS:
+        if isinstance(cache := kwargs.get(keyword), SteeringCache) and inputs.get(keyword) is None:
+            cache.reset()
+            inputs[keyword] = cache
+    return inputs
+
+
+def _wrap(model: Any, name: str, around: Callable[..., Any]) -> Callable[[], None]:
+    """Send a method's calls to ``around``, with the model and the method before their arguments."""
+    replaced = vars(model).get(name)  # accelerate puts its own there
 
     @functools.wraps(getattr(type(model), name))
-    def prepare(self: Any, *args: Any, **kwargs: Any) -> Any:
-        inputs = _original(self, name, replaced if self is model else None)(*args, **kwargs)
-        for keyword in CACHE_ARGUMENTS:
-            if isinstance(cache := kwargs.get(keyword), SteeringCache) and inputs.get(keyword) is None:
-                cache.reset()
-                inputs[keyword] = cache
-        return inputs
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # A copy of a wrapped model gets the wrapper too, and must reach its own method through it.
+        inner = replaced if replaced and self is model else MethodType(getattr(type(self), name), self)
+        return around(self, inner, *args, **kwargs)
 
-    return _replace(model, name, prepare)
-
-
-def _original(model: Any, name: str, replaced: Any) -> Any:
-    """A copy of a wrapped model gets the wrapper too, and must reach its own method through it."""
-    return replaced or MethodType(getattr(type(model), name), model)
-
-
-def _replace(model: Any, name: str, method: Callable[..., Any]) -> Callable[[], None]:
-    replaced = vars(model).get(name)
     setattr(model, name, MethodType(method, model))
     return lambda: setattr(model, name, replaced) if replaced else delattr(model, name)
 
