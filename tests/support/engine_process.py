@@ -34,14 +34,10 @@ class EngineProcess(Process):
 
 class Session:
     def __init__(self, folder):
-        from kvgauge.engine import CacheConfig, CacheEngine
-        from tests.engine.support import tiny
+        from tests.engine import support
 
-        self.model = tiny()
-        shape = self.model.config
-        block = BLOCK_TOKENS * 2 * shape.num_hidden_layers * shape.num_key_value_heads * shape.head_dim * 4
-        budgets = {f"{tier}_budget": blocks * block for tier, blocks in TIER_BLOCKS.items()}
-        self.engine = CacheEngine(self.model, CacheConfig(**budgets, disk_path=folder, block_tokens=BLOCK_TOKENS))
+        self.support, self.model = support, support.tiny()
+        self.engine = support.engine_for(self.model, **TIER_BLOCKS, path=folder, block=BLOCK_TOKENS)
         self.held = contextlib.ExitStack()
         self.hidden = False
 
@@ -51,23 +47,18 @@ class Session:
             report.schedule.cache_usage = None
         return report
 
-    def prompt(self, seed, tokens):
-        import torch
-
-        return torch.randint(1, self.model.config.vocab_size, (1, tokens), generator=torch.manual_seed(seed))
-
     def generate(self, seed, tokens):
         """Whether the answer is the stock cache's."""
-        prompt, settings = self.prompt(seed, tokens), {"max_new_tokens": 8, "do_sample": False}
+        prompt, settings = self.support.tokens(tokens, seed), {"max_new_tokens": 8, "do_sample": False}
         answer = self.engine.generate(prompt, **settings)
         self.engine.flush()
         return answer.equal(self.model.generate(prompt, **settings))
 
     def hold(self, seed, tokens):
         """Leave a request running."""
-        prompt = self.prompt(seed, tokens)
+        prompt = self.support.tokens(tokens, seed)
         cache = self.held.enter_context(self.engine.cache_for(prompt))
-        self.model(prompt[:, cache.get_seq_length() :], past_key_values=cache)
+        self.model(prompt[:, cache.get_seq_length() :], **self.support.with_cache(self.model, cache))
 
     def release(self):
         self.held.close()
