@@ -10,6 +10,9 @@ import xxhash
 
 KEY_BYTES = 20
 CHECKSUM_BYTES = 16
+# A part of the fingerprint of models that keep a position offset between calls, such as Qwen-VL. What was stored for
+# them without this part may have been computed with another request's offset, and must never be served.
+POSITIONS_PART = "positions"
 
 
 def _hash(data: bytes) -> bytes:

@@ -1,5 +1,6 @@
 """Prompt caches: a prefix's KV as safetensors shards and a manifest, in a folder that can go to another machine."""
 
+import logging
 import os
 import shutil
 import tempfile
@@ -16,10 +17,12 @@ import torch
 from ..reports.text import decode_text
 from .batch import Row
 from .errors import StorageError, UnsupportedError
-from .keys import chain, checksum, raw, root_key
+from .keys import POSITIONS_PART, chain, checksum, raw, root_key
 from .layout import Layout
 from .ledger import Ledger
 from .store import Store
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
@@ -106,6 +109,13 @@ class Library:
     def load(self, path: Path, identity: Mapping[str, str], salt: str) -> list[int]:
         """Take in a manifest, and return its tokens."""
         layout, manifest = self._layout, _read_manifest(path)
+        if manifest.model != identity and manifest.model == {p: v for p, v in identity.items() if p != POSITIONS_PART}:
+            logger.warning(
+                "the prompt cache %s was saved by a kvgauge that could store wrong positions for this model. Its "
+                "tokens will be computed again: save it anew to reuse them",
+                path,
+            )
+            return manifest.tokens
         if differences := [
             f"{part} ({manifest.model.get(part, 'unset')} there, {identity.get(part, 'unset')} here)"
             for part in sorted({*manifest.model, *identity})

@@ -20,7 +20,8 @@ from ..store import Store
 from .call import Call
 from .hooks import HookWatch
 from .identity import Fingerprinter
-from .patch import PlainMask, SteeringCache, attending, keeping_cache, own_attention, watching_forward
+from .patch import PlainMask, SteeringCache, attending, keeping_cache, numbering_afresh, own_attention, watching_forward
+from .positions import RequestPositions
 from .probe import ModelFacts
 
 
@@ -96,7 +97,15 @@ class TieredCache(SteeringCache):
         self._exit.enter_context(watching_forward(shared.facts.model))
         if shared.facts.rope_limit is not None:
             self._exit.enter_context(keeping_cache(shared.facts.model))
+        self._positions = RequestPositions(shared.facts.model) if shared.facts.keeps_rope_deltas else None
+        self._prompt_ids: torch.Tensor | None = None
+        if self._positions:
+            self._exit.enter_context(numbering_afresh(shared.facts.model))
         shared.caches.add(self)
+
+    @property
+    def has_images(self) -> bool:
+        return self._positions is not None and self._positions.images_before(self.get_seq_length())
 
     def __deepcopy__(self, memo: Any) -> Any:
         raise UnsupportedError("the engine's cache cannot be copied: open another with cache_for, which shares blocks")
@@ -114,7 +123,7 @@ class TieredCache(SteeringCache):
 
     def look_up(self, call: Call, most: int) -> None:
         """Begin with the longest known prefix of the call's tokens, of ``most`` columns at most."""
-        self._looked_up = True
+        self._looked_up, self._prompt_ids = True, call.ids
         batch = self._begin(call)
         if self._shared.prefixes and call.ids is not None and not (call.unusual or self._must_run_whole(call)):
             padding = call.padding()
@@ -159,6 +168,10 @@ class TieredCache(SteeringCache):
         until = [0] * call.rows if whole or changed else call.plain_until(padding)
         if not self._ran and call.start:
             self._check_prefix_fits(batch, call, until, whole or changed)
+
+        if self._positions:
+            reused = self._prompt_ids if call.start and not self._ran else None
+            self._positions.fill_in(call, None if reused is None else reused[:, : call.start])
 
         phase = "decode" if self._ran and call.width == 1 else "prefill"
         self._gathering = bool(facts.gathers_because) or call.unusual or self.identity.erratic()

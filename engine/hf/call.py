@@ -29,13 +29,13 @@ class Call:
     """A forward call that adds ``width`` columns to a cache of ``start``."""
 
     def __init__(self, arguments: dict[str, Any], start: int, config: Any) -> None:
-        self._arguments, self._config, self.start = arguments, config, start
+        self.arguments, self._config, self.start = arguments, config, start
         self.ids: torch.Tensor | None = arguments.get("input_ids")
         inputs = self.ids if self.ids is not None else arguments.get("inputs_embeds")
         if inputs is None or inputs.ndim < 2 or 0 in inputs.shape:
             raise UnsupportedError("the model needs input_ids or inputs_embeds, with a row for each sequence")
         self.rows, self.width = map(int, inputs.shape[:2])
-        self.stop = start + self.width
+        self.stop, self.device = start + self.width, inputs.device
 
         mask, self._positions = arguments.get("attention_mask"), arguments.get("position_ids")
         self.has_positions = self._positions is not None
@@ -53,8 +53,15 @@ class Call:
         whole_input_needed = arguments.get("labels") is not None or self._wants("output_router_logits")
         self.divisible = not (self.unusual or whole_input_needed or self._keep is None)
 
+    @property
+    def has_images(self) -> bool:
+        """Whether the call has images or video, in the arguments of a model with multimodal RoPE."""
+        types = self.arguments.get("mm_token_type_ids")
+        has_grid = any(self.arguments.get(name) is not None for name in ("image_grid_thw", "video_grid_thw"))
+        return has_grid or (types is not None and bool(types[:, -self.width :].any()))
+
     def _wants(self, output: str) -> bool:
-        given = self._arguments.get(output)
+        given = self.arguments.get(output)
         return bool(getattr(self._config, output, False) if given is None else given)
 
     def skippable(self) -> int:
@@ -93,8 +100,8 @@ class Call:
     def chunk(self, start: int, stop: int) -> dict[str, Any]:
         """The arguments for these columns alone."""
         if (start, stop) == (self.start, self.stop):
-            return self._arguments
-        arguments: dict[str, Any] = self._arguments | {"return_dict": True}
+            return self.arguments
+        arguments: dict[str, Any] = self.arguments | {"return_dict": True}
         for name in _BY_COLUMN:
             if arguments.get(name) is not None:
                 arguments[name] = arguments[name][:, start - self.start : stop - self.start]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import xxhash
 
-from ..keys import raw
+from ..keys import POSITIONS_PART, raw
 from .patch import own_attention
 from .probe import ModelFacts
 
@@ -99,6 +99,8 @@ class Fingerprinter:
         parts = self._facts.layout.describe() | self._settings()
         parts["weights"] = _summary({name: digests[name] for name in weights})
         parts["rope_frequencies"] = _summary(_frequencies(modules.values()))
+        if self._facts.keeps_rope_deltas:
+            parts[POSITIONS_PART] = "per request"
         if active:
             options = {name: _adapter_options(module) for name, module in adapters.items() if _in_effect(module)}
             parts["adapter"] = _summary([{name: digests[name] for name in tuned}, options])

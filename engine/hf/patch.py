@@ -34,6 +34,10 @@ class Attend(Protocol):
 class SteeringCache(Cache):
     """A cache that takes over each forward call that it is passed to."""
 
+    @property
+    def has_images(self) -> bool:
+        raise NotImplementedError
+
     def run(self, model: Any, forward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         raise NotImplementedError
 
@@ -97,6 +101,26 @@ def _prepare_inputs(_: Any, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
             cache.reset()
             inputs[keyword] = cache
     return inputs
+
+
+def rope_delta_holders(model: Any) -> list[Any]:
+    """The modules that keep a position offset from one call to the next. See ``positions.py``."""
+    return [module for module in model.modules() if "rope_deltas" in vars(module)]
+
+
+@contextmanager
+def numbering_afresh(model: Any) -> Iterator[None]:
+    """Make ``generate`` number a prompt with a reused prefix as a new one, not as the last request's continuation."""
+    name = "_prepare_position_ids_for_generation"
+    with _shared("positions", model, lambda model: _wrap(model, name, _prepare_positions)):
+        yield
+
+
+def _prepare_positions(model: Any, inner: Any, /, inputs: torch.Tensor, arguments: dict[str, Any]) -> Any:
+    if any(isinstance(value, SteeringCache) and not value.has_images for value in arguments.values()):
+        for module in rope_delta_holders(model):
+            module.rope_deltas = None
+    return inner(inputs, arguments)
 
 
 def _wrap(model: Any, name: str, around: Callable[..., Any]) -> Callable[[], None]:

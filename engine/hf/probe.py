@@ -11,7 +11,7 @@ from transformers.cache_utils import get_layer_types_and_kwargs
 
 from ..errors import UnsupportedError
 from ..layout import Layout
-from .patch import CACHE_ARGUMENTS, PlainMask, attending
+from .patch import CACHE_ARGUMENTS, PlainMask, attending, rope_delta_holders
 
 # What a layer may tell its attention function, that ours either honours or has no use for.
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window", "dropout", "position_ids", "use_cache", "is_causal"}
@@ -32,6 +32,7 @@ class ModelFacts:
     arguments: frozenset[str]
     gathers_because: str | None  # why its attention cannot be replaced
     rope_limit: int | None  # the position from which RoPE depends on the length of the whole input
+    keeps_rope_deltas: bool  # whether it keeps a position offset between calls
 
 
 def examine(wrapped: Any, block_tokens: int) -> ModelFacts:
@@ -102,7 +103,8 @@ def _examine(wrapped: Any, model: Any, block_tokens: int) -> ModelFacts:
         raise UnsupportedError("its attention is not causal")
     latent = key.shape[1] == 1 and key.shape[-1] == getattr(config, "kv_lora_rank", None)
     layout = Layout(windows, key.shape[1], key.shape[-1], value.shape[-1], key.dtype, latent, block_tokens)
-    return ModelFacts(model, config, layout, key.device, keyword, arguments, reason, _rope_limit(config))
+    keeps_deltas = bool(rope_delta_holders(model))
+    return ModelFacts(model, config, layout, key.device, keyword, arguments, reason, _rope_limit(config), keeps_deltas)
 
 
 @torch.no_grad()
