@@ -1,5 +1,6 @@
 """The disk tier: one file a page, in a folder that one engine owns at a time."""
 
+import errno
 import fcntl
 import os
 import re
@@ -13,7 +14,7 @@ from typing import BinaryIO
 
 import torch
 
-from .errors import StorageError
+from .errors import LostCopyError, StorageError
 from .keys import CHECKSUM_BYTES, KEY_BYTES, checksum, raw, root_key
 from .layout import Layout
 
@@ -23,6 +24,8 @@ _MOST_READERS = 4
 _LEAST_SHARE = 1 << 20  # bytes; under this, handing a read to another thread costs more than it saves
 _ADVICE_BYTES = 128 << 10  # Linux cuts a request to read ahead at the device's limit, which may be this low
 _READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # a pipe in a file's place must not hang us
+# What the system says when a file is gone, or when something else has taken its place.
+_NOT_OUR_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENXIO, errno.ESPIPE)
 _HEADER = struct.Struct("<8sIIQ")  # magic, version, blocks, bytes of a block
 _NAME = re.compile(rf"([0-9a-f]{{16}})-(\d+)-([0-9a-f]{{{2 * KEY_BYTES}}})\.(kv|live)(\.part)?", re.ASCII)
 
@@ -131,9 +134,10 @@ class Disk:
             finally:
                 os.close(descriptor)
         except OSError as error:
-            raise StorageError(f"cannot read {path}: {error.strerror}") from None
+            kind = LostCopyError if error.errno in _NOT_OUR_FILE else StorageError
+            raise kind(f"cannot read {path}: {error.strerror}") from None
         if not sound:
-            raise StorageError(f"{path} is damaged: it does not match its checksum")
+            raise LostCopyError(f"{path} is damaged: it does not match its checksum")
 
     def read_page(self, name: str, target: torch.Tensor) -> None:
         """``read`` for every level, shared among threads: copying and checking take longer than a fast disk does."""

@@ -19,3 +19,7 @@ class BudgetError(CacheError, ValueError):
 
 class StorageError(CacheError, OSError):
     """A file or folder that cannot be used, or whose contents are wrong."""
+
+
+class LostCopyError(StorageError):
+    """A stored copy of KV is known to be missing or damaged. Any other ``StorageError`` may pass by itself."""

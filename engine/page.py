@@ -22,6 +22,7 @@ class Page:
     device: int | None = None  # slot
     host: int | None = None  # slot
     file: str | None = None
+    file_unchecked: bool = False  # the file may be bad, so it is written again before the page leaves memory
     moving_to: Tier | None = None
     users: int = 0
     pins: int = 0  # requests that have it among their protected recent blocks

@@ -5,7 +5,7 @@ import time
 
 from .catalog import Catalog
 from .config import TIERS, Tier
-from .errors import StorageError
+from .errors import LostCopyError, StorageError
 from .ledger import Ledger
 from .page import Page
 from .policy import Policy
@@ -81,7 +81,7 @@ class Placement:
         if page.file and self._tiers.disk:
             self._tiers.disk.remove(page.file)
             with self._catalog.changing(page):
-                page.file = None
+                page.file, page.file_unchecked = None, False
 
     def persist(self) -> None:
         """Put the most recently used pages on disk, as many as it holds, and record their order. None may be held."""
@@ -96,7 +96,7 @@ class Placement:
         for page in pages[: disk.slots]:
             while not (page.file or disk.has_room):
                 self._remove_foreign()
-            if not (page.file or self._transfers.write_error):
+            if (page.file_unchecked or not page.file) and not self._transfers.write_error:
                 self._transfers.to_disk(page)
         self._transfers.finish_all()
         now = time.time_ns()
@@ -112,28 +112,42 @@ class Placement:
         if tier == "device" and self._host_can_take(victim):
             if self.free_slot("host", live=victim.users > 0) and not victim.dropped:
                 self._transfers.to_host(victim)
-        elif victim.file:
+        elif victim.file_unchecked and not self._transfers.write_error:
+            self._transfers.to_disk(victim)
+        elif victim.file and self._may_rely_on_file(victim):
             self._leave_to_file(victim, victim.file)
         elif self._disk_can_take():
             self._clear_disk()
             self._transfers.to_disk(victim)
         elif doomed := self._policy.oldest_idle(self._usable(TIERS[TIERS.index(tier) :])):
-            self._evict(doomed)
+            if doomed.in_memory and doomed.file:
+                self._leave_to_file(doomed, doomed.file)
+            else:
+                self._evict(doomed)
         else:
             return False
         return True
 
+    def _may_rely_on_file(self, page: Page) -> bool:
+        """An unchecked file that cannot be written again will do for an idle page, since a lookup checks it."""
+        return page.file is not None and not (page.file_unchecked and page.users and self._transfers.write_error)
+
     def _leave_to_file(self, page: Page, name: str) -> None:
-        """A running request will have no other copy, so for one the file is checked first. A bad one is removed."""
+        """A running request will have no other copy, so for one the file is checked first."""
         try:
             if page.users and self._tiers.disk:
                 self._tiers.disk.check(name)
         except StorageError as error:
             logger.warning("%s. It is written again", error)
             self._ledger.count(page.group, failures=1)
-            self.remove_file(page)
+            if isinstance(error, LostCopyError):
+                self.remove_file(page)
+            else:
+                with self._catalog.changing(page):
+                    page.file_unchecked = True
         else:
             with self._catalog.changing(page):
+                page.file_unchecked = False
                 self._tiers.free_memory(page)
 
     def _usable(self, tiers: tuple[Tier, ...]) -> tuple[Tier, ...]:
@@ -144,7 +158,7 @@ class Placement:
         if self._tiers.host.free or self._transfers.leaving("host"):
             return True
         victim = self._policy.victim("host", live=page.users > 0)
-        return victim is not None and (victim.file is not None or self._disk_can_take())
+        return victim is not None and (self._may_rely_on_file(victim) or self._disk_can_take())
 
     def _disk_can_take(self) -> bool:
         disk = self._tiers.disk

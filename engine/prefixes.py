@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .batch import Batch, Row
 from .config import TIERS, Tier
-from .errors import StorageError
+from .errors import LostCopyError, StorageError
 from .forecast import Forecast
 from .keys import chain
 from .page import Page
@@ -34,10 +34,12 @@ class Prefixes:
         self._store, self._layout = store, store.layout
         self.library = Library(store.layout, store.ledger)
         self.forecast = None if store.layout.sliding else Forecast(store)
+        self._unreadable: set[tuple[bytes | None, int]] = set()  # Left out of this lookup, and tried in the next.
 
     def attach(self, batch: Batch, prompts: Sequence[Prompt], most: int) -> None:
         """Fill an empty batch with as many columns as all its prompts have cached, and ``most`` at most."""
         assert batch.root
+        self._unreadable.clear()
         size = self._layout.block_tokens
         chains = {prompt: chain(batch.root, prompt.tokens, size) for prompt in prompts}
         for row, prompt in zip(batch.rows, prompts, strict=True):
@@ -71,6 +73,8 @@ class Prefixes:
             hits[f"hit_{tier}"] += min(size, row.length - index * size)
 
     def _has(self, key: bytes, group: int) -> bool:
+        if (key, group) in self._unreadable:
+            return False
         return self._store.catalog.find(key, group) is not None or self.library.has(key, group)
 
     def _leading(self, keys: list[bytes]) -> int:
@@ -151,7 +155,9 @@ class Prefixes:
                     assert store.tiers.disk and page.file
                     store.tiers.disk.check(page.file)
             except StorageError as error:
-                store.condemn(page, error)
+                if not isinstance(error, LostCopyError):
+                    self._unreadable.add((page.key, page.group))
+                store.read_failed(page, error)
                 return False
             after = page.device
         return True
@@ -173,6 +179,7 @@ class Prefixes:
             store.release(page)
             if not isinstance(error, StorageError):
                 raise
+            self._unreadable.add((key, group))
             logger.warning("%s. The prefix is computed again", error)
             return None
         store.resize(page, self._layout.block_tokens)

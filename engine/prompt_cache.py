@@ -143,7 +143,7 @@ class Library:
         return (key, group) in self._pages and not self._pages[key, group][0].bad
 
     def read(self, key: bytes, group: int, target: torch.Tensor) -> None:
-        """Fill a page, checked. A shard that fails is not tried again."""
+        """Fill a page, checked. A shard that is damaged or gone is not tried again."""
         shard, index, plain_key = self._pages[key, group]
         try:
             with safetensors.safe_open(shard.path, "pt") as file:
@@ -155,8 +155,11 @@ class Library:
                         raise ValueError(f"{name} does not match its checksum")
                     place.copy_(block)
         except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
-            shard.bad = True
             self._ledger.count(group, failures=1)
+            # safetensors and torch raise these when they cannot open or map a file, whatever the cause.
+            if isinstance(error, OSError | RuntimeError) and shard.path.is_file():
+                raise StorageError(f"cannot read {shard.path}: {error}") from None
+            shard.bad = True
             raise StorageError(f"{shard.path} is damaged: {error}") from None
         self._ledger.count_total(imported_buffered_shards=int(not shard.imported))
         shard.imported = True

@@ -12,7 +12,7 @@ import torch
 from ..reports.units import format_size
 from .catalog import Catalog
 from .config import CacheConfig
-from .errors import BudgetError, CacheError, StorageError, UnsupportedError
+from .errors import BudgetError, CacheError, LostCopyError, StorageError, UnsupportedError
 from .interrupts import uninterrupted
 from .layout import Layout
 from .ledger import Ledger
@@ -124,8 +124,7 @@ class Store:
         if not twin.in_memory:
             with self.catalog.changing(twin), self.catalog.changing(page):
                 twin.device, twin.host, page.device, page.host = page.device, page.host, None, None
-            # A prefix ends at its first bad file, so nobody has checked this one.
-            self.placement.remove_file(twin)
+                twin.file_unchecked = True  # A lookup stops at the first file that it cannot read.
         self.release(page)
         return twin
 
@@ -157,11 +156,13 @@ class Store:
         with self.catalog.changing(page):
             page.pins += change
 
-    def condemn(self, page: Page, error: StorageError) -> None:
-        """A held page's file is bad: no prompt will find it again, and it goes with its last user."""
+    def read_failed(self, page: Page, error: StorageError) -> None:
+        """Count a failed read of a held page. The page is forgotten only if its file is known to be lost."""
         logger.warning("%s", error)
+        self.ledger.count(page.group, failures=1)
+        if not isinstance(error, LostCopyError):
+            return
         with self.catalog.changing(page):
-            self.ledger.count(page.group, failures=1)
             name, page.key = page.file, None
             # Its name must be free for the recomputed page, so from now on it answers to one that no file has.
             if name and self.tiers.disk:
@@ -175,9 +176,9 @@ class Store:
         try:
             yield
         except StorageError as error:
-            self.condemn(page, error)
+            self.read_failed(page, error)
             raise StorageError(
-                f"{error}. It held the only copy of a running request's KV: run the request again"
+                f"{error}. It has the only copy of a running request's KV: run the request again"
             ) from None
 
     def close(self) -> None:

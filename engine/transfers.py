@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 class _Write:
     name: str
     future: Future[None]
+    replaces: bool  # whether an older file has this name, and stays if the write fails
 
     def query(self) -> bool:
         return self.future.done()
@@ -62,19 +63,20 @@ class Transfers:
             self.finish(page)
 
     def to_disk(self, page: Page) -> None:
-        """Start a write into free disk space, once the queue has room."""
+        """Start a write into free disk space, or over the page's own file, once the queue has room."""
         disk = self._tiers.disk
         assert disk
         queued = [other for other in self._running if other.moving_to == "disk"]
         if len(queued) == self._capacity:
             self._ledger.count_total(queue_backpressure=1)
             self.wait_for(queued.pop(0))
-        name = disk.name(page.group, page.key)
+        name = page.file or disk.name(page.group, page.key)
         future = self._writer.submit(disk.write, name, self._tiers.memory(page))
-        disk.reserve()
-        self._running[page] = _Write(name, future)
+        if not page.file:
+            disk.reserve()
+        self._running[page] = _Write(name, future, replaces=page.file is not None)
         with self._catalog.changing(page):
-            page.moving_to = "disk"
+            page.moving_to, page.file, page.file_unchecked = "disk", None, False
             self._ledger.at_least(None, "queue_peak_occupancy", len(queued) + 1)
         future.add_done_callback(lambda _: self._on_written())
 
@@ -107,7 +109,7 @@ class Transfers:
         name, failed = None, False
         if isinstance(transfer, _Write) and disk:
             failed = not transfer.future.cancelled() and self._failed(transfer.future.exception())
-            if failed or page.dropped:
+            if page.dropped or (failed and not transfer.replaces):
                 disk.remove(transfer.name)
             else:
                 name = transfer.name
@@ -116,6 +118,7 @@ class Transfers:
             if page.dropped:
                 self._tiers.free_memory(page)
             elif failed:
+                page.file, page.file_unchecked = name, name is not None
                 self._ledger.count(page.group, failures=1)
             else:
                 page.file = name or page.file

@@ -1,10 +1,14 @@
 """Slow copies and bad disks."""
 
 import errno
+import os
 import random
+import resource
 import threading
+from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 import torch
 
 from kvgauge.engine import disk, store, transfers
@@ -79,6 +83,27 @@ class FaultyDisk:
         """Let writes go on as soon as the engine waits for one."""
         wait = transfers.wait
         monkeypatch.setattr(transfers, "wait", lambda futures: (self.gate.set(), wait(futures)))
+
+
+@contextmanager
+def no_free_descriptors():
+    """The process can open nothing more, as under a leak elsewhere in it."""
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@contextmanager
+def failing_reads(code):
+    def fail(*_):
+        raise OSError(code, os.strerror(code))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "preadv", fail)
+        yield
 
 
 def block_files(folder):

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from kvgauge.engine import CacheEngine, StorageError
-from tests.engine.faults import FaultyDisk, block_files, flip
+from tests.engine.faults import FaultyDisk, block_files, failing_reads, flip, no_free_descriptors
 from tests.engine.support import (
     assert_same,
     build,
@@ -32,6 +32,12 @@ DAMAGE = {
     "another version": lambda path, other: flip(path, 8),
     "another block's": lambda path, other: path.write_bytes(other.read_bytes()),
     "a pipe": lambda path, other: (path.unlink(), os.mkfifo(path)),
+}
+
+PASSING_FAULTS = {
+    "no descriptors": no_free_descriptors,
+    "no memory": lambda: failing_reads(errno.ENOMEM),
+    "an I/O error": lambda: failing_reads(errno.EIO),
 }
 
 
@@ -116,6 +122,59 @@ def test_damage_to_every_file_costs_one_recomputation(damage, running, tmp_path)
             DAMAGE[damage](path, None)
         assert feed(engine, model, ids) < 80
         assert feed(engine, model, ids) == 80
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+@pytest.mark.parametrize("fault", PASSING_FAULTS)
+def test_a_passing_fault_costs_a_recomputation_and_no_file(fault, family, tmp_path):
+    model, ids = tiny(family), tokens(41)
+    with engine_for(model, 8, 4, 30, tmp_path) as engine:
+        feed(engine, model, ids)
+    files = block_files(tmp_path)
+    with engine_for(model, 8, 4, 30, tmp_path) as engine:
+        with PASSING_FAULTS[fault]():
+            assert feed(engine, model, ids) == 0
+            feed(engine, model, tokens(45, seed=1))  # This pushes the recomputed blocks out of memory.
+            engine.flush()
+        assert set(files) <= set(block_files(tmp_path))
+        assert engine.report().residency.failures > 0
+        assert feed(engine, model, ids) == 40
+
+
+def test_closing_without_descriptors_keeps_the_files(tmp_path):
+    model, ids = tiny(), tokens(401)
+    with engine_for(model, 110, 0, 110, tmp_path) as engine:
+        feed(engine, model, ids)
+    with engine_for(model, 110, 0, 110, tmp_path) as engine, no_free_descriptors():
+        assert feed(engine, model, ids) == 0
+        engine.close()
+    assert len(block_files(tmp_path)) == 100
+    with engine_for(model, 110, 0, 110, tmp_path) as engine:
+        assert feed(engine, model, ids) == 400
+
+
+def test_a_request_that_needs_the_disk_during_a_fault_fails_clearly_and_can_go_on(tmp_path):
+    model, ids = tiny(), tokens(41)
+    with engine_for(model, 4, 0, 20, tmp_path) as engine:
+        feed(engine, model, ids)
+    files = block_files(tmp_path)
+    with engine_for(model, 4, 0, 20, tmp_path) as engine:
+        with no_free_descriptors(), pytest.raises(StorageError, match="Too many open files"):
+            feed(engine, model, ids)
+        with engine.cache_for(ids) as cache:
+            with no_free_descriptors(), pytest.raises(StorageError, match="Too many open files"):
+                model(ids[:, 40:], **with_cache(model, cache))
+            assert_same(model(ids[:, 40:], **with_cache(model, cache)).logits, stock_logits(model, ids)[:, 40:])
+    assert block_files(tmp_path) == files
+
+
+def test_a_file_that_stays_unreadable_is_written_again(tmp_path):
+    with engine_for(tiny(), 10, 0, 20, tmp_path) as engine:
+        feed(engine, tiny(), tokens(21))
+    inodes = {path: path.stat().st_ino for path in block_files(tmp_path)}
+    with engine_for(tiny(), 10, 0, 20, tmp_path) as engine, failing_reads(errno.EIO):
+        feed(engine, tiny(), tokens(21))
+    assert [path.stat().st_ino != inode for path, inode in inodes.items()] == [True] * 5
 
 
 def test_a_bad_file_is_not_trusted_with_live_kv_that_is_still_in_memory(tmp_path):

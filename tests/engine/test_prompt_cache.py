@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from kvgauge.engine import ConfigError, StorageError, UnsupportedError
-from tests.engine.faults import FaultyDisk, flip
+from tests.engine.faults import FaultyDisk, flip, no_free_descriptors
 from tests.engine.support import build, engine_for, feed, tiny, tokens
 
 PROMPT = torch.cat([tokens(42), tokens(5, seed=1)], 1)
@@ -64,6 +64,14 @@ def test_a_damaged_shard_is_recomputed(saved, caplog):
         assert feed(engine, tiny(), PROMPT) == 36
         assert engine.report().residency.failures == 2
     assert "shard-00000.safetensors is damaged: block.9.layer.1 does not match" in caplog.text
+
+
+def test_a_shard_that_could_not_be_opened_is_tried_again(saved):
+    with engine_for(tiny(), 20) as engine:
+        engine.load_prompt_cache(saved)
+        with no_free_descriptors(), engine.cache_for(PROMPT) as cache:
+            assert cache.get_seq_length() == 0
+        assert feed(engine, tiny(), PROMPT) == 40
 
 
 def test_edited_tokens_get_no_kv(saved):

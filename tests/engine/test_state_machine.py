@@ -1,5 +1,6 @@
 """Random histories: no budget is exceeded, the accounts match a recount, logits stay right, and nothing leaks."""
 
+import errno
 import shutil
 import tempfile
 from collections import Counter
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from kvgauge.engine import BudgetError, CacheEngine, StorageError, UnsupportedError
-from tests.engine.faults import FaultyDisk, block_files, flip, slow_link
+from tests.engine.faults import FaultyDisk, block_files, failing_reads, flip, slow_link
 from tests.engine.support import assert_same, config_for, stock_logits, tiny, tokens, with_cache
 
 PICK = st.integers(0, 1000)
@@ -133,6 +134,13 @@ class EngineMachine(RuleBasedStateMachine):
     @rule(full=st.booleans())
     def fill_or_free_the_disk(self, full):
         self.disk.full, self.faulted = full, self.faulted or full
+
+    @precondition(lambda self: len(self.requests) < 2)
+    @rule(story=st.sampled_from(STORIES))
+    def prefill_while_reads_fail(self, story):
+        self.faulted = True
+        with failing_reads(errno.EIO):
+            self.open_and_prefill(story, 21)
 
     @rule(pick=PICK)
     def damage_a_file(self, pick):
