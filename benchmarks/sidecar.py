@@ -19,9 +19,9 @@ from pathlib import Path
 import msgspec
 
 from benchmarks.support import main, table
-from kvgauge.collectors.exposition import render
-from kvgauge.collectors.model import Snapshot, Source
-from kvgauge.collectors.samples import COLLECTORS
+from kvgauge.collectors.metrics.render import render
+from kvgauge.collectors.metrics.samples import COLLECTORS
+from kvgauge.collectors.snapshot import Snapshot, Source
 from kvgauge.reports import CacheLayerResidencyStats, Report, Reporter, decode, encode
 from tests.support.processes import Process, free_port, wait_for
 from tests.support.prometheus import Prometheus, job

@@ -20,10 +20,10 @@ import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.support import main, table
-from kvgauge.cli.traces import read_trace
 from kvgauge.collectors.events.wire import decode_message
 from kvgauge.collectors.upstream import History, parse
 from kvgauge.forecast.curve import hit_curve
+from kvgauge.forecast.traces.mooncake import read_trace
 from tests.support.events import Publisher, batch, removed, stored, vllm_page
 from tests.support.sidecar import Sidecar
 from tests.support.tools import KVGAUGE, TEST_DATA

@@ -35,8 +35,8 @@ def doctor(
     """
     import asyncio
 
-    from ..exporter.examine import examine_file, examine_url
-    from ..exporter.fetch import parse_url
+    from ..exporter.doctor import examine_file, examine_url
+    from ..exporter.sources.fetch import parse_url
 
     try:
         if "://" in target:

@@ -10,8 +10,8 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from ..common.files import read_text
 from ..reports import Report, Reporter
-from ..reports.text import read_text
 from .engine_options import engine_errors, engine_flags, model_flags
 from .models import check_ids, context_limit, load_model
 from .options import FILE, SOURCE_NAME, flag, number, require_engine

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import click
 
+from ..common.units import parse_duration, parse_size
 from ..reports.types import MAX_NAME_LENGTH
-from ..reports.units import parse_duration, parse_size
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

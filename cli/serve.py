@@ -26,7 +26,7 @@ def _named(kind: str, parse: Callable[[str], object]) -> click.ParamType[Any]:
 
 def _url(text: str) -> object:
     _import_aiohttp()
-    from ..exporter.fetch import parse_url
+    from ..exporter.sources.fetch import parse_url
 
     return parse_url(text)
 
@@ -163,8 +163,8 @@ def serve(log_level: str, log_format: str, **settings: Any) -> None:
     import asyncio
 
     _import_aiohttp()
+    from ..exporter.app import Settings, Sidecar
     from ..exporter.logs import configure_logging
-    from ..exporter.server import Settings, Sidecar
 
     configure_logging(log_level, log_format)
     try:

@@ -7,10 +7,11 @@ from typing import Any
 import click
 import msgspec
 
+from ..common.units import format_size
 from ..forecast.curve import Curve, hit_curve
-from ..reports.units import format_size
+from ..forecast.model_size import DTYPE_BYTES, token_bytes
+from ..forecast.traces.mooncake import read_trace
 from .options import FILE, flag
-from .traces import DTYPE_BYTES, read_trace, token_bytes
 
 ENOUGH_PERCENT = 90
 _PLOT_WIDTH, _PLOT_HEIGHT = 64, 10

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from ..reports import CacheResidencyReport, ForecastReport, PrefixCacheReport, Report, ScheduleMetrics, TierReport
 from ..reports.signals import SIGNALS
 from ..reports.types import MAX_NAME_LENGTH, HitTier, Reason, Signal, Tier
-from .model import Misleading
 from .page import Page, PageError
+from .snapshot import Misleading
 
 MAX_REPLICAS = 256
 _UNSUPPORTED: tuple[Reason, None] = ("unsupported", None)

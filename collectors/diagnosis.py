@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 
+from ..common.units import format_size
 from ..reports import Report
 from ..reports.paths import find, split
 from ..reports.types import Reason, Signal
-from ..reports.units import format_size
-from .model import Misleading, Snapshot, Source
-from .samples import buckets_of
+from .metrics.samples import buckets_of
+from .snapshot import Misleading, Snapshot, Source
 
 TIERS = ("device", "host", "disk", "remote")
 

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from prometheus_client import Metric as Family
 from prometheus_client.registry import Collector
 
+from ..common.log_throttle import Troubles
 from ..reports import Report, decode, encode
 from ..reports.reporter import default_source
-from ..reports.troubles import Troubles
-from .exposition import by_metric
-from .model import LayerSamples, Metric, Sample, Snapshot, Source
-from .samples import COLLECTORS
-from .table import REPORT_METRICS
+from .metrics.render import by_metric
+from .metrics.samples import COLLECTORS
+from .metrics.table import REPORT_METRICS
+from .snapshot import LayerSamples, Metric, Sample, Snapshot, Source
 
 log = logging.getLogger("kvgauge.collector")
 

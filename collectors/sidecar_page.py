@@ -6,9 +6,9 @@ import msgspec
 
 from ..reports import ReportError, decode
 from ..reports.types import Reason
-from .model import Snapshot, Source
+from .metrics.table import BUILD_INFO, GPU_ROWS, SIGNAL_ABSENT, SOURCE_INFO, SOURCE_ROWS, SOURCE_UP, Row
 from .page import Page, PageError, parse_page
-from .table import BUILD_INFO, GPU_ROWS, SIGNAL_ABSENT, SOURCE_INFO, SOURCE_ROWS, SOURCE_UP, Row
+from .snapshot import Snapshot, Source
 
 _ROWS = [row for row in SOURCE_ROWS if row.metric.type != "histogram"]
 _FAMILIES = frozenset({SOURCE_INFO.name, SIGNAL_ABSENT.name, *(row.metric.name for row in (*_ROWS, *GPU_ROWS))})

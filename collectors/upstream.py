@@ -10,8 +10,8 @@ from ..reports.signals import SIGNALS
 from ..reports.types import Reason
 from .adapter import Adapter, HitCount, Reading
 from .adapters import ADAPTERS
-from .model import Advice, Source
 from .page import Page, PageError, parse_page
+from .snapshot import Advice, Source
 
 START_TIME = "process_start_time_seconds"
 FAMILIES = frozenset({START_TIME, *(name for adapter in ADAPTERS for name in adapter.families)})

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..collectors.table import METRICS
+from ..collectors.metrics.table import METRICS
 
 _SUFFIXES = {"histogram": ("_bucket", "_count", "_sum")}
 _NAMES = {"up"} | {metric.name + suffix for metric in METRICS for suffix in _SUFFIXES.get(metric.type, ("",))}

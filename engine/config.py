@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ..reports.units import parse_size
+from ..common.units import parse_size
 from .errors import ConfigError
 
 Tier = Literal["device", "host", "disk"]

@@ -12,19 +12,19 @@ from transformers import Cache
 
 from ..reports.types import Report
 from . import prompt_cache
-from .admission import Admission
+from .blocks.store import Store
 from .config import BACKENDS, CacheConfig, resolve_backend
 from .errors import CacheError, ConfigError, StorageError, UnsupportedError
-from .gpu import GpuWatch
 from .hf.cache import Shared, TieredCache
 from .hf.call import Call
-from .hf.identity import Fingerprinter, has_adapters
+from .hf.fingerprint import Fingerprinter, has_adapters
 from .hf.patch import CACHE_ARGUMENTS
 from .hf.probe import examine
 from .interrupts import uninterrupted
-from .prefixes import Prefixes
-from .report import snapshot
-from .store import Store
+from .requests.admission import Admission
+from .requests.prefix_lookup import Prefixes
+from .telemetry.gpu import GpuWatch
+from .telemetry.report import snapshot
 
 logger = logging.getLogger(__name__)
 

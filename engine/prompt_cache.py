@@ -14,13 +14,13 @@ import safetensors
 import safetensors.torch
 import torch
 
-from ..reports.text import decode_text
-from .batch import Row
+from ..common.files import decode_text
+from .blocks.keys import POSITIONS_PART, chain, checksum, raw, root_key
+from .blocks.store import Store
 from .errors import StorageError, UnsupportedError
-from .keys import POSITIONS_PART, chain, checksum, raw, root_key
-from .layout import Layout
-from .ledger import Ledger
-from .store import Store
+from .layout.groups import Layout
+from .requests.batch import Row
+from .telemetry.counters import Ledger
 
 logger = logging.getLogger(__name__)
 

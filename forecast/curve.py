@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from .stack import LruStack
+from .lru_stack import LruStack
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
-from .stack import LruStack
+from .lru_stack import LruStack
 
 SCALES = (2, 4, 8)
 _MAX_UNSETTLED = 2048

@@ -5,11 +5,11 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from ..common.files import decode_text, encoding_of
 from .errors import ReportError, ReportTooLargeError
 from .layers import fold_layers
-from .salvage import Salvage, check_row_count
+from .lenient_decode import Salvage, check_row_count
 from .signals import signal_of
-from .text import decode_text, encoding_of
 from .types import Report
 
 MAX_GPUS = 128

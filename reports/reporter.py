@@ -14,9 +14,9 @@ from typing import Self
 
 from msgspec.structs import replace
 
+from ..common.log_throttle import Troubles
 from .codec import encode
 from .transport import RefusedError, Transport
-from .troubles import Troubles
 from .types import Report
 
 DEFAULT_URL = "http://127.0.0.1:19841"

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from .salvage import ALIASES, MAX_SENT_LAYER_ROWS, RustDuration
+from .lenient_decode import ALIASES, MAX_SENT_LAYER_ROWS, RustDuration
 from .types import MAX_COUNT, Report
 
 

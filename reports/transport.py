@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from ..common.files import read_token
 from .codec import CONTENT_TYPES
-from .text import read_token
 
 REPORTS_PATH = "/api/v1/reports"
 _TIMEOUT = 2.0

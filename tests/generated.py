@@ -2,11 +2,11 @@
 
 import json
 
-from kvgauge.collectors import table
 from kvgauge.collectors.diagnosis import REASONS
-from kvgauge.collectors.exposition import render
-from kvgauge.collectors.model import Snapshot, Source
-from kvgauge.collectors.samples import COLLECTORS
+from kvgauge.collectors.metrics import table
+from kvgauge.collectors.metrics.render import render
+from kvgauge.collectors.metrics.samples import COLLECTORS
+from kvgauge.collectors.snapshot import Snapshot, Source
 from kvgauge.reports import decode, json_schema
 from tests.support.reports import full_report
 from tests.support.tools import ROOT
@@ -14,7 +14,7 @@ from tests.support.tools import ROOT
 INTRODUCTION = """\
 # Metrics
 
-<!-- Made from collectors/table.py by `make generate`. -->
+<!-- Made from collectors/metrics/table.py by `make generate`. -->
 
 A value that nobody measured has no sample; a reported 0 is exported as 0. Each series of a source carries `source`,
 and `model` and `dp_rank` where they are known. None carries a timestamp, or a label that service discovery sets. Tiers

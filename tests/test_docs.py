@@ -136,7 +136,7 @@ def test_a_transcript_is_what_the_command_prints(page):
 
 
 def test_one_new_file_adds_an_engine(tmp_path):
-    for folder in ("cli", "collectors", "exporter", "forecast", "reports"):
+    for folder in ("cli", "collectors", "common", "exporter", "forecast", "reports"):
         shutil.copytree(ROOT / folder, tmp_path / "kvgauge" / folder)
     [source] = blocks("docs/upstreams.md", "python")
     (tmp_path / "kvgauge" / source.partition("\n")[0].removeprefix("# ")).write_text(source)

@@ -10,13 +10,14 @@ from tests.generated import GENERATED
 from tests.support.tools import ROOT
 
 MAY_IMPORT = {
-    "reports": set(),
-    "forecast": set(),
-    "engine": {"reports", "forecast"},
-    "collectors": {"reports", "forecast"},
-    "exporter": {"collectors", "reports"},
+    "common": set(),
+    "reports": {"common"},
+    "forecast": {"common"},
+    "engine": {"common", "reports", "forecast"},
+    "collectors": {"common", "reports", "forecast"},
+    "exporter": {"common", "reports", "collectors"},
     "dashboards": {"collectors"},
-    "cli": {"reports", "forecast", "engine", "collectors", "exporter"},
+    "cli": {"common", "reports", "forecast", "engine", "collectors", "exporter"},
 }
 HEAVY = {"torch", "transformers", "safetensors", "xxhash", "numpy"}
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())

@@ -9,11 +9,11 @@ import click
 import msgspec
 
 from kvgauge.cli import main
-from kvgauge.collectors import table
 from kvgauge.collectors.diagnosis import Diagnosis
-from kvgauge.exporter.pages import Pages
-from kvgauge.exporter.push import PushApi
-from kvgauge.exporter.store import Store
+from kvgauge.collectors.metrics import table
+from kvgauge.exporter.routes.push import PushApi
+from kvgauge.exporter.routes.web import Pages
+from kvgauge.exporter.sources.pushed import Store
 from kvgauge.reports import Report
 from tests.dashboards.support import RULES
 from tests.support.tools import ROOT, run

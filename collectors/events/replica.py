@@ -3,7 +3,7 @@
 from ...forecast.evictions import SCALES
 from ...reports.types import Reason, Tier
 from ..adapter import Reading
-from .outlook import Counters, Outlook
+from .forecast_counters import Counters, Outlook
 from .tracker import Tracker
 
 # After a gap, a tier counts as known again once the blocks stored since fill all but this share of it.

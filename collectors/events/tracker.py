@@ -5,8 +5,8 @@ from itertools import filterfalse
 
 from ...forecast.evictions import SCALES, EvictedBlocks
 from ...reports.types import Tier
-from .plan import SLICE, Change, Plan
-from .pool import Pool, Traffic, tier_of
+from .block_set import Pool, Traffic, tier_of
+from .coalesce import SLICE, Change, Plan
 from .wire import Cleared, Hash, Message, Removed, Stored, Unreadable
 
 MAX_POOLS = 16

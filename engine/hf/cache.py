@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from transformers.cache_utils import CacheLayerMixin
 
-from ..admission import Admission, Claim
-from ..attention import Scoring
-from ..batch import Batch
+from ..attention.softmax import Scoring
+from ..attention.step import Step
+from ..blocks.keys import root_key
+from ..blocks.store import Store
 from ..errors import CacheError, UnsupportedError
 from ..interrupts import interruptible, uninterrupted
-from ..keys import root_key
-from ..prefixes import Prefixes, Prompt
-from ..step import Step
-from ..store import Store
+from ..requests.admission import Admission, Claim
+from ..requests.batch import Batch
+from ..requests.prefix_lookup import Prefixes, Prompt
 from .call import Call
+from .fingerprint import Fingerprinter
 from .hooks import HookWatch
-from .identity import Fingerprinter
 from .patch import PlainMask, SteeringCache, attending, keeping_cache, numbering_afresh, own_attention, watching_forward
 from .positions import RequestPositions
 from .probe import ModelFacts

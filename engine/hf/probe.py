@@ -10,7 +10,7 @@ from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import get_layer_types_and_kwargs
 
 from ..errors import UnsupportedError
-from ..layout import Layout
+from ..layout.groups import Layout
 from .patch import CACHE_ARGUMENTS, PlainMask, attending, rope_delta_holders
 
 # What a layer may tell its attention function, that ours either honours or has no use for.

@@ -15,8 +15,8 @@ from click.testing import CliRunner
 from kvgauge.cli import main
 from kvgauge.cli.engine_options import ENGINE_FLAGS
 from kvgauge.cli.models import load_model
+from kvgauge.common.units import parse_size
 from kvgauge.engine import CacheConfig
-from kvgauge.reports.units import parse_size
 from tests.engine.support import build, save_with_tokenizer, tiny
 
 PROMPT = "The lighthouse keeper counted ships."  # 36 tokens

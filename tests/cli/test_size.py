@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from kvgauge.cli.traces import token_bytes
+from kvgauge.forecast.model_size import token_bytes
 from tests.support.tools import data, run
 
 REQUESTS = [(1024, [1, 2]), (700, [1, 3]), (512, [4]), (1100, [1, 2, 5]), (700, [1, 3])]

@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from kvgauge.cli import main
-from kvgauge.engine.attention import RunningSoftmax
+from kvgauge.engine.attention.softmax import RunningSoftmax
 from tests.engine.support import build, save_with_tokenizer, tiny
 
 

@@ -1,8 +1,8 @@
 """An engine's page in, the scrape that it gives out, with no socket between."""
 
-from kvgauge.collectors.exposition import render
-from kvgauge.collectors.model import Snapshot
-from kvgauge.collectors.samples import COLLECTORS
+from kvgauge.collectors.metrics.render import render
+from kvgauge.collectors.metrics.samples import COLLECTORS
+from kvgauge.collectors.snapshot import Snapshot
 from kvgauge.collectors.upstream import History, parse
 from tests.support.web import Page
 

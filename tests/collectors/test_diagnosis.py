@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 from kvgauge.collectors.diagnosis import diagnose
-from kvgauge.collectors.model import Snapshot, Source
+from kvgauge.collectors.snapshot import Snapshot, Source
 from kvgauge.reports import Report
 
 

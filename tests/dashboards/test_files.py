@@ -6,7 +6,7 @@ import re
 import pytest
 import yaml
 
-from kvgauge.collectors.table import METRICS, REPORT_METRICS
+from kvgauge.collectors.metrics.table import METRICS, REPORT_METRICS
 from kvgauge.dashboards.__main__ import FOLDERS, files
 from kvgauge.dashboards.promql import Scope
 from tests.dashboards.support import ALERTS, BOARDS, PANELS, RULE_FILE, RULES, metric_names, promtool

@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from kvgauge.engine import disk, store, transfers
-from kvgauge.engine.link import Link
+from kvgauge.engine.blocks import store, transfers
+from kvgauge.engine.tiers import disk
+from kvgauge.engine.tiers.device_copy import Link
 
 
 class _LateCopy:

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from kvgauge.engine.interrupts import uninterrupted
-from kvgauge.engine.ledger import Ledger
+from kvgauge.engine.telemetry.counters import Ledger
 from tests.engine.support import assert_rows_add_up, build, engine_for, feed, tiny, tokens
 
 

@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvgauge.engine import CacheError
-from kvgauge.engine.keys import chain, root_key
+from kvgauge.engine.blocks.keys import chain, root_key
 from tests.engine.faults import block_files
 from tests.engine.support import engine_for, feed
 from tests.fuzz.engine_readers import TARGETS, Target

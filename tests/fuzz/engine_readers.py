@@ -16,11 +16,11 @@ from pathlib import Path
 import torch
 
 from kvgauge.engine import CacheError
-from kvgauge.engine.disk import Disk
-from kvgauge.engine.keys import chain, root_key
-from kvgauge.engine.layout import Layout
-from kvgauge.engine.ledger import Ledger
+from kvgauge.engine.blocks.keys import chain, root_key
+from kvgauge.engine.layout.groups import Layout
 from kvgauge.engine.prompt_cache import Library
+from kvgauge.engine.telemetry.counters import Ledger
+from kvgauge.engine.tiers.disk import Disk
 
 SAMPLE = Path(__file__).parents[1] / "engine/samples/full"
 MANIFEST = json.loads((SAMPLE / "prompt-cache-v1/manifest.json").read_text())

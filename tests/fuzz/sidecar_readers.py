@@ -19,12 +19,12 @@ if __name__ == "__main__":
 with atheris.instrument_imports(include=["kvgauge"]) if __name__ == "__main__" else contextlib.nullcontext():
     from kvgauge.collectors.events.replica import Replica
     from kvgauge.collectors.events.wire import MalformedError, decode_message
-    from kvgauge.collectors.exposition import render
-    from kvgauge.collectors.model import Snapshot, Source
+    from kvgauge.collectors.metrics.render import render
+    from kvgauge.collectors.metrics.samples import COLLECTORS
     from kvgauge.collectors.page import PageError
-    from kvgauge.collectors.samples import COLLECTORS
+    from kvgauge.collectors.snapshot import Snapshot, Source
     from kvgauge.collectors.upstream import History, parse
-    from kvgauge.exporter.status import status_page
+    from kvgauge.exporter.routes.status import status_page
     from kvgauge.reports import ReportError, decode
 
 from prometheus_client.openmetrics.parser import text_string_to_metric_families

@@ -11,10 +11,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from kvgauge.common.log_throttle import Troubles
 from kvgauge.reports import Report, Reporter, ScheduleMetrics, encode
 from kvgauge.reports.reporter import default_source
 from kvgauge.reports.transport import Transport
-from kvgauge.reports.troubles import Troubles
 from tests.support.processes import free_port, wait_for
 from tests.support.sidecar import Sidecar
 

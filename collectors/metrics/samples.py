@@ -1,0 +1,119 @@
+"""The collectors: each turns one aspect of a snapshot into samples. A value that is ``None`` gives none."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from itertools import compress
+
+from msgspec.structs import astuple
+
+from ...reports import Histogram, Report
+from ...reports.layers import LAYER_FIELDS, NO_STATS
+from ...reports.paths import find
+from ..snapshot import NO_LABELS, Labels, LayerSamples, Metric, Sample, Snapshot, Source
+from .table import GPU_ROWS, LAST_REPORT, LAYER_ROWS, SIGNAL_ABSENT, SOURCE_INFO, SOURCE_ROWS, SOURCE_UP
+
+Collector = Callable[[Snapshot], Iterable[Sample | LayerSamples]]
+
+_labels = lru_cache(maxsize=1024)(Labels)
+_LAYER_COLUMNS = [(row, LAYER_FIELDS.index(row.path[0])) for row in LAYER_ROWS]
+
+
+def collect_sources(snapshot: Snapshot) -> Iterator[Sample]:
+    """Who is up, what each is, and which signals each lacks."""
+    ranks_of: dict[str | None, list[Source]] = {}
+    for source in snapshot.sources:
+        report = source.report
+        ranks_of.setdefault(report.source, []).append(source)
+        if not source.down:
+            cache = report.prefix_cache.backend if report.prefix_cache else None
+            info = _labels(backend=report.backend, version=report.version, prefix_cache_backend=cache)
+            yield Sample(SOURCE_INFO, source.identity, info, 1)
+        for signal, reason in snapshot.absent(source).items():
+            yield Sample(SIGNAL_ABSENT, source.identity, _labels(signal=signal, reason=reason), 1)
+    for name, ranks in ranks_of.items():
+        identity = Labels(source=name)
+        yield Sample(SOURCE_UP, identity, NO_LABELS, int(not any(rank.down for rank in ranks)))
+        if times := [rank.reported_at for rank in ranks if rank.reported_at is not None]:
+            yield Sample(LAST_REPORT, identity, NO_LABELS, max(times))
+
+
+def collect_cache(snapshot: Snapshot) -> Iterator[Sample]:
+    """Every field of every report, but for layers and GPUs."""
+    for source in snapshot.sources:
+        report, identity = source.report, source.identity
+        for row in SOURCE_ROWS:
+            for key, value in find(report, row.path):
+                labels = _keyed(row.key, key) if row.key else row.labels
+                if type(value) is Histogram:
+                    yield from _histogram(row.metric, identity, labels, value)
+                else:
+                    yield Sample(row.metric, identity, labels, value)
+
+
+def collect_layers(snapshot: Snapshot) -> Iterator[LayerSamples]:
+    for source in snapshot.sources:
+        residency = source.report.residency
+        if residency is None:
+            continue
+        rows = {str(row.global_layer): row.stats or NO_STATS for row in residency.per_layer or ()}
+        if residency.per_layer_overflow is not None:
+            rows["overflow"] = residency.per_layer_overflow
+        if not rows:
+            continue
+        layers = tuple(rows)
+        columns = list(zip(*map(astuple, rows.values()), strict=True))
+        for row, column in _LAYER_COLUMNS:
+            values = columns[column]
+            if None not in values:
+                yield LayerSamples(row.metric, source.identity, row.labels, layers, values)
+            elif any(known := [value is not None for value in values]):
+                kept_layers, kept_values = tuple(compress(layers, known)), tuple(compress(values, known))
+                yield LayerSamples(row.metric, source.identity, row.labels, kept_layers, kept_values)
+
+
+def collect_gpus(snapshot: Snapshot) -> Iterator[Sample]:
+    """One series a card: the exporter's own reading, else the newest that was pushed."""
+    if snapshot.own_gpus == "disabled":
+        return
+    reports = [source.report for source in sorted(snapshot.sources, key=lambda source: source.reported_at or 0)]
+    if not isinstance(snapshot.own_gpus, str):
+        reports.append(Report(gpus=dict(snapshot.own_gpus)))
+    for row in GPU_ROWS:
+        for uuid, value in {uuid: value for report in reports for uuid, value in find(report, row.path)}.items():
+            yield Sample(row.metric, NO_LABELS, _labels(uuid=uuid), value)
+
+
+@lru_cache(maxsize=256)
+def _keyed(name: str, value: str) -> Labels:
+    return Labels(**{name: value})
+
+
+@lru_cache(maxsize=256)
+def _bucket(labels: Labels, bound: float) -> Labels:
+    return Labels(**labels.pairs, le=str(bound).replace("inf", "+Inf"))
+
+
+def buckets_of(histogram: Histogram) -> list[tuple[float, int]]:
+    """Empty for one that is partial or not cumulative, which would make the whole page invalid OpenMetrics."""
+    if histogram.count is None or histogram.sum is None:
+        return []
+    buckets = sorted((float(bound), count) for bound, count in (histogram.buckets or {}).items())
+    buckets.append((float("inf"), histogram.count))
+    counts = [count for _, count in buckets]
+    return buckets if counts == sorted(counts) else []
+
+
+def _histogram(metric: Metric, identity: Labels, labels: Labels, histogram: Histogram) -> Iterator[Sample]:
+    if histogram.sum is not None and (buckets := buckets_of(histogram)):
+        for bound, count in buckets:
+            yield Sample(metric, identity, _bucket(labels, bound), count, "_bucket")
+        yield Sample(metric, identity, labels, buckets[-1][1], "_count")
+        yield Sample(metric, identity, labels, histogram.sum, "_sum")
+
+
+COLLECTORS: dict[str, Collector] = {
+    "sources": collect_sources,
+    "cache": collect_cache,
+    "layers": collect_layers,
+    "nvml": collect_gpus,
+}

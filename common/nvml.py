@@ -1,0 +1,131 @@
+"""GPU readings through NVML, for the sidecar and for engines whose GPU the sidecar cannot see."""
+
+import threading
+import time
+from collections.abc import Callable, Collection, Hashable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+_Key = TypeVar("_Key", bound=Hashable)
+_Result = TypeVar("_Result")
+
+# NVML's "value not available", in a 64-bit field.
+_BLANK = 2**64 - 1
+
+
+class GpuReader:
+    """Reads every card and MIG device, by UUID.
+
+    A driver in trouble hangs its callers, and such a call cannot be interrupted. So each call runs on a thread of its
+    own, is waited for only so long, and is not made again until it has returned. A reading that fails or is late is
+    left out alone, and is tried again next time.
+    """
+
+    def __init__(self) -> None:
+        self._nvml: Any = None
+        self._initialized = False
+        self._running: dict[Hashable, threading.Thread] = {}
+
+    def read(self, wait: float, uuids: Collection[str] | None = None) -> dict[str, dict[str, Any]]:
+        """What could be read of all devices, or of ``uuids``, within ``wait`` seconds. Empty without a driver.
+
+        Each device's figures are named as the fields of a ``GpuReport`` are.
+        """
+        import pynvml
+
+        self._nvml = pynvml
+        step = wait / 3
+        count = self._gather({"count": self._count}, step).get("count")
+        if not count:
+            return {}
+        cards = self._gather({index: partial(self._devices, index) for index in range(count)}, step)
+        calls = {
+            (uuid, reading.__name__): partial(reading, self._nvml, handle)
+            for devices in cards.values()
+            for uuid, handle in devices.items()
+            if uuids is None or uuid in uuids
+            for reading in (_memory, _utilization, _pcie)
+        }
+        values: dict[str, dict[str, Any]] = {}
+        for (uuid, _), fields in sorted(self._gather(calls, step).items()):
+            values.setdefault(uuid, {}).update(fields)
+        return {uuid: fields for uuid, fields in values.items() if fields}
+
+    def _gather(self, calls: Mapping[_Key, Callable[[], _Result]], wait: float) -> dict[_Key, _Result]:
+        results: dict[_Key, _Result] = {}
+
+        def run(key: _Key) -> None:
+            try:
+                results[key] = calls[key]()
+            except Exception:  # No library, no permission, not supported, a lost card: all mean "no value".
+                return
+
+        self._running = {key: thread for key, thread in self._running.items() if thread.is_alive()}
+        started = {
+            key: threading.Thread(target=run, args=(key,), name="kvgauge-nvml", daemon=True)
+            for key in calls
+            if key not in self._running
+        }
+        for key, thread in started.items():
+            thread.start()
+            self._running[key] = thread
+        deadline = time.monotonic() + wait
+        for thread in started.values():
+            thread.join(max(deadline - time.monotonic(), 0))
+        return results.copy()
+
+    def _count(self) -> int:
+        if not self._initialized:
+            self._nvml.nvmlInit()
+            self._initialized = True
+        return int(self._nvml.nvmlDeviceGetCount())
+
+    def _devices(self, index: int) -> dict[str, Any]:
+        nvml = self._nvml
+        card = nvml.nvmlDeviceGetHandleByIndex(index)
+        devices = {nvml.nvmlDeviceGetUUID(card): card}
+        try:
+            partitioned = nvml.nvmlDeviceGetMigMode(card)[0] == nvml.NVML_DEVICE_MIG_ENABLE
+            slots = nvml.nvmlDeviceGetMaxMigDeviceCount(card) if partitioned else 0
+        except nvml.NVMLError:
+            return devices
+        for slot in range(slots):
+            try:
+                part = nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, slot)
+                devices[nvml.nvmlDeviceGetUUID(part)] = part
+            except nvml.NVMLError:  # An empty slot, or another container's.
+                continue
+        return devices
+
+
+def _memory(nvml: Any, handle: Any) -> dict[str, float]:
+    try:
+        # Version 2 leaves the driver's reservation out of "used", as nvidia-smi does.
+        memory = nvml.nvmlDeviceGetMemoryInfo(handle, version=nvml.nvmlMemory_v2)
+    except nvml.NVMLError_FunctionNotFound:
+        memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+    if memory.total in (0, _BLANK):
+        return {}
+    return {"memory_total_bytes": memory.total} | ({} if memory.used == _BLANK else {"memory_used_bytes": memory.used})
+
+
+def _utilization(nvml: Any, handle: Any) -> dict[str, float]:
+    percent = nvml.nvmlDeviceGetUtilizationRates(handle).gpu
+    return {"utilization_ratio": percent / 100} if percent <= 100 else {}
+
+
+def _pcie(nvml: Any, handle: Any) -> dict[str, float]:
+    # nvmlDeviceGetPcieThroughput samples for 20 ms a call; these counters cost nothing. Where a driver keeps them in
+    # 32 bits they wrap many times between two scrapes, so only 64-bit ones are taken.
+    fields = {
+        "pcie_received_bytes": nvml.NVML_FI_DEV_PCIE_COUNT_RX_BYTES,
+        "pcie_sent_bytes": nvml.NVML_FI_DEV_PCIE_COUNT_TX_BYTES,
+    }
+    answers = nvml.nvmlDeviceGetFieldValues(handle, list(fields.values()))
+    return {
+        name: answer.value.ullVal
+        for name, answer in zip(fields, answers, strict=True)
+        if answer.nvmlReturn == nvml.NVML_SUCCESS
+        and answer.valueType == nvml.NVML_VALUE_TYPE_UNSIGNED_LONG_LONG
+        and answer.value.ullVal != _BLANK
+    }

@@ -1,0 +1,141 @@
+"""One forward pass over a batch: each layer stores its new KV, and reads the old."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..errors import UnsupportedError
+from ..requests.batch import Batch, Row
+from .read_plan import STAGED_TOKENS, Reader, Run, plan
+from .softmax import MOST_SCORES, RunningSoftmax, Scoring, score_mask
+
+Expand = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+
+
+@dataclass
+class _Work:
+    """What one row does in each layer of one group."""
+
+    new: range  # positions in the row
+    writes: list[tuple[torch.Tensor, slice]]  # where in the pages, and from which of the step's columns
+    runs: list[Run]
+    new_apart: bool  # the runs stop short of the new tokens, which are taken from the layer's own tensors
+
+
+class Step:
+    """Made once the batch has been extended, and used under the same turn."""
+
+    def __init__(self, batch: Batch, starts: Sequence[int], width: int, visible: torch.Tensor | None) -> None:
+        """Rows had the lengths ``starts`` before ``width`` columns were added. ``visible`` is ``[row, column]``."""
+        self._batch, self._store, self._layout = batch, batch.store, batch.store.layout
+        self._width, self._visible = width, visible
+        self._work = [
+            [self._prepare(row, start, group) for row, start in zip(batch.rows, starts, strict=True)]
+            for group in range(len(self._layout.groups))
+        ]
+        self._reader = Reader(self._store, [[run for work in rows for run in work.runs] for rows in self._work])
+        self._scratch = [0] * len(self._work)
+        self.layers_done = 0
+
+    def _prepare(self, row: Row, start: int, group: int) -> _Work:
+        size, pages = self._layout.block_tokens, row.pages[group]
+        writes, to_column = [], self._width - row.length
+        tails = [page for index in self._layout.span(start, row.length) if (page := pages[index])]
+        for page in tails:
+            base = page.index * size
+            first, stop = max(start, base), min(row.length, base + size)
+            target = self._store.tiers.memory(page)[:, first - base : stop - base]
+            writes.append((target, slice(first + to_column, stop + to_column)))
+        # A lone new token on the device is read with the rest, which most often makes decoding a single run.
+        apart = row.length - start != 1 or tails[0].device is None
+        seen = range(self._layout.groups[group].first_visible(start), start if apart else row.length)
+        longest = STAGED_TOKENS if self._layout.latent else max(STAGED_TOKENS, MOST_SCORES // self._width)
+        return _Work(range(start, row.length), writes, plan(self._store, pages, seen, longest), apart)
+
+    def store(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
+        """Write a layer's new KV, ``[row, head, column, size]``."""
+        layout = self._layout
+        new = torch.cat((key, value), -1).transpose(1, 2)
+        expected = (len(self._batch.rows), self._width, *layout.block_shape[1:])
+        device = self._store.tiers.device.data.device
+        if (layer, new.shape, new.dtype, new.device) != (self.layers_done, expected, layout.dtype, device):
+            raise UnsupportedError(
+                f"layer {layer} gave KV of shape {tuple(new.shape)}, {new.dtype}, on {new.device}, where the engine "
+                f"expected layer {self.layers_done}, {expected}, {layout.dtype}, on {device}. If the model was "
+                "converted or moved, create a new engine"
+            )
+        group, level = layout.places[layer]
+        for row, work in enumerate(self._work[group]):
+            for target, columns in work.writes:
+                target[level].copy_(new[row, columns])
+        self.layers_done += 1
+
+    def attend(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring, expand: Expand | None
+    ) -> torch.Tensor:
+        """Attention for the layer just stored, as ``[row, column, head, size]``. ``expand`` opens up latents."""
+        group, level = self._layout.places[self.layers_done - 1]
+        window, outputs = self._layout.groups[group].window, []
+        for n, (row, work) in enumerate(zip(self._batch.rows, self._work[group], strict=True)):
+            padding = self._width - len(work.new)
+            if not work.new:
+                outputs.append(value.new_zeros(self._width, query.shape[1], value.shape[-1]))
+                continue
+            visible = None if self._visible is None else self._visible[n, row.padding :]
+            softmax, expanded = RunningSoftmax(query[n, :, padding:], scoring), 0
+            for run in work.runs:
+                keys, values = self._split(self._reader.read(run, level).transpose(0, 1))
+                if expand:
+                    keys, values = (tensor[0] for tensor in expand(keys[None], values[None]))
+                    expanded = max(expanded, keys.nbytes + values.nbytes)
+                softmax.add(keys, values, score_mask(work.new, run.tokens, window, visible, query))
+            if work.new_apart:
+                mask = score_mask(work.new, work.new, window, visible, query)
+                softmax.add(key[n, :, padding:], value[n, :, padding:], mask, causal=True)
+            output = softmax.result().transpose(0, 1)
+            outputs.append(torch.nn.functional.pad(output, (0, 0, 0, 0, padding, 0)) if padding else output)
+            self._scratch[group] = max(self._scratch[group], softmax.scratch_bytes + expanded)
+        return torch.stack(outputs)
+
+    def gather(self, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """All that the layer just stored can see, as the stock cache would return it."""
+        group, level = self._layout.places[self.layers_done - 1]
+        columns = self._batch.columns
+        first = self._layout.groups[group].first_visible(columns - self._width)
+        keys, values = (new.new_zeros(*new.shape[:2], columns - first, new.shape[-1]) for new in (key, value))
+        for n, (row, work) in enumerate(zip(self._batch.rows, self._work[group], strict=True)):
+            for run in work.runs:
+                place = slice(row.padding + run.tokens.start - first, row.padding + run.tokens.stop - first)
+                keys[n, :, place], values[n, :, place] = self._split(self._reader.read(run, level).transpose(0, 1))
+        keys[:, :, -self._width :], values[:, :, -self._width :] = key, value
+        self._scratch[group] = max(self._scratch[group], keys.nbytes + values.nbytes)
+        return keys, values
+
+    def _split(self, blocks: torch.Tensor) -> Sequence[torch.Tensor]:
+        return blocks.split_with_sizes((self._layout.key_size, self._layout.value_size), -1)
+
+    def close(self) -> None:
+        self._reader.close()
+        self._store.tiers.link.drain()
+
+    def count(self, phase: str) -> None:
+        """Enter a finished step in the ledger: once for each group, not block by block."""
+        layout, ledger, reader = self._layout, self._store.ledger, self._reader
+        for g, group in enumerate(layout.groups):
+            blocks: Counter[str] = Counter()
+            tokens: Counter[str] = Counter()
+            for page in (page for work in self._work[g] for run in work.runs for page in run.pages):
+                blocks[page.tier] += 1
+                tokens[page.tier] += page.tokens
+            with ledger.lock:
+                ledger.count(g, demand_hits=blocks["device"])
+                ledger.promoted(g, "host", blocks["host"], tokens["host"])
+                ledger.promoted(g, "disk", blocks["disk"], tokens["disk"])
+                ledger.waited(g, reader.waited[g])
+                ledger.at_least(g, "attention_scratch_peak_bytes", self._scratch[g] + reader.buffer_bytes[g])
+                if group.window is None:
+                    lengths = [row.length for row in self._batch.rows]
+                    read = {"blocks": sum(map(layout.blocks, lengths)), "bytes": sum(lengths) * layout.token_bytes}
+                    ledger.count(g, **{f"{phase}_full_attention_{unit}": amount for unit, amount in read.items()})

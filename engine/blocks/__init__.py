@@ -1,0 +1,1 @@
+"""Pages of KV blocks: which exist, which tier has each, and which move next."""

@@ -1,0 +1,42 @@
+"""Which page is where."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..telemetry.counters import Ledger
+from .page import Page
+from .policy import Policy
+
+
+class Catalog:
+    """Every page, and the shareable ones by key. It keeps the policy and the ledger in step with each change."""
+
+    def __init__(self, ledger: Ledger, policy: Policy) -> None:
+        self._ledger = ledger
+        self._policy = policy
+        self._by_key: dict[tuple[bytes, int], Page] = {}
+        self.pages: set[Page] = set()
+
+    def find(self, key: bytes, group: int) -> Page | None:
+        return self._by_key.get((key, group))
+
+    @contextmanager
+    def changing(self, page: Page) -> Iterator[None]:
+        """Alter ``page``, or add a new one, as a single event for whoever reads the ledger."""
+        with self._ledger.lock:
+            if page in self.pages:
+                self.pages.remove(page)
+                self._ledger.tally(page, -1)
+                self._policy.remove(page)
+                if page.key:
+                    del self._by_key[page.key, page.group]
+            try:
+                yield
+            finally:
+                if not page.dropped or page.moving_to:
+                    self.pages.add(page)
+                    self._ledger.tally(page, +1)
+                    self._ledger.note_peaks()
+                    self._policy.add(page)
+                    if page.key:
+                        self._by_key[page.key, page.group] = page

@@ -1,0 +1,215 @@
+"""A fingerprint of all that shapes a model's KV, the same on every machine."""
+
+import json
+import threading
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import xxhash
+
+from ..blocks.keys import POSITIONS_PART, raw
+from .patch import own_attention
+from .probe import ModelFacts
+
+# Settings that cannot change KV. Any other counts, so a field that we have never heard of costs a miss at worst.
+_IRRELEVANT = {
+    "architectures",
+    "auto_map",
+    "bos_token_id",
+    "dtype",
+    "eos_token_id",
+    "id2label",
+    "initializer_range",
+    "label2id",
+    "layer_types",  # the layout has them
+    "output_attentions",
+    "output_hidden_states",
+    "pad_token_id",
+    "return_dict",
+    "task_specific_params",
+    "transformers_version",
+    "transformers.js_config",
+    "use_cache",
+}
+# A setting at its default is left out, so that a release of transformers which adds one orphans nobody's files.
+# These are always in, in case a release changes a default.
+_ALWAYS = {
+    "activation_function",
+    "attn_logit_softcapping",
+    "hidden_act",
+    "hidden_activation",
+    "layer_norm_eps",
+    "layer_norm_epsilon",
+    "model_type",
+    "query_pre_attn_scalar",
+    "rms_norm_eps",
+    "rope_parameters",
+}
+_PIECE_BYTES = 16 << 20
+_SAMPLES = 16
+
+
+@dataclass(frozen=True)
+class Identity:
+    """The fingerprint at one moment, in named parts, and a quick way to tell that the moment has passed."""
+
+    parts: dict[str, str]
+    _tensors: list[torch.Tensor]
+    _adapters: list[Any]
+    _dropouts: list[Any]
+    _state: object
+
+    def current(self) -> bool:
+        return self._state == _state(self._tensors, self._adapters)
+
+    def erratic(self) -> bool:
+        """Whether KV now depends on more than the fingerprint: dropout, or adapters that peft picks row by row."""
+        return any(module.training for module in self._dropouts) or any(m._forward_pre_hooks for m in self._adapters)
+
+
+def has_adapters(model: Any) -> bool:
+    return any(map(_is_adapter, model.modules()))
+
+
+class Fingerprinter:
+    """Hashes every weight once, and a weight again only when it has changed."""
+
+    def __init__(self, facts: ModelFacts) -> None:
+        self._facts = facts
+        self._lock = threading.Lock()
+        self._digests: dict[str, tuple[object, str]] = {}
+        self._defaults: dict[str, Any] = {}
+        with suppress(Exception):  # some config classes have required arguments; then every setting counts
+            self._defaults = type(facts.config)().to_dict()
+
+    def identity(self) -> Identity:
+        model = self._facts.model
+        modules = dict(model.named_modules())
+        adapters = {name: module for name, module in modules.items() if _is_adapter(module)}
+        active = sorted({name for module in adapters.values() for name in _in_effect(module)})
+        weights, tuned = _split_weights(model, adapters, active)
+        tensors = [*weights.values(), *tuned.values()]
+        state = _state(tensors, adapters.values())
+        with self._lock:
+            digests = self._digest(weights | tuned)
+        parts = self._facts.layout.describe() | self._settings()
+        parts["weights"] = _summary({name: digests[name] for name in weights})
+        parts["rope_frequencies"] = _summary(_frequencies(modules.values()))
+        if self._facts.keeps_rope_deltas:
+            parts[POSITIONS_PART] = "per request"
+        if active:
+            options = {name: _adapter_options(module) for name, module in adapters.items() if _in_effect(module)}
+            parts["adapter"] = _summary([{name: digests[name] for name in tuned}, options])
+        dropouts = [module for module in modules.values() if _drops_out(module)]
+        return Identity(parts, tensors, list(adapters.values()), dropouts, state)
+
+    def _settings(self) -> dict[str, str]:
+        config = self._facts.config
+        settings = {
+            f"config.{name}": json.dumps(value, sort_keys=True, default=str)
+            for name, value in config.to_dict().items()
+            if not (name.startswith("_") or name in _IRRELEVANT)
+            and (name in _ALWAYS or value != self._defaults.get(name))
+        }
+        if getattr(config, "attn_logit_softcapping", None) and own_attention(config) == "sdpa":
+            settings["config.attn_logit_softcapping"] = "ignored by sdpa"
+        return settings
+
+    def _digest(self, tensors: dict[str, torch.Tensor]) -> dict[str, str]:
+        marks = {name: _mark(tensor) for name, tensor in tensors.items()}
+        stale = [name for name in tensors if self._digests.get(name, (None,))[0] != marks[name]]
+        if stale:
+            distinct = {marks[name]: tensors[name] for name in stale}  # tied weights are read once
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                digests = dict(zip(distinct, pool.map(_hash_tensor, distinct.values()), strict=True))
+            self._digests |= {name: (marks[name], digests[marks[name]]) for name in stale}
+        return {name: self._digests[name][1] for name in tensors}
+
+
+def _summary(value: object) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def _hash_tensor(tensor: torch.Tensor) -> str:
+    state = xxhash.xxh3_128(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+    for piece in torch.split(tensor.detach().reshape(-1), _PIECE_BYTES // tensor.itemsize):
+        state.update(raw(piece.cpu()))
+    return state.hexdigest()
+
+
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _mark(tensor: torch.Tensor) -> object:
+    """Changes when the tensor does. A write through ``.data`` leaves the version alone, hence the samples."""
+    flat = tensor.detach().reshape(-1)
+    samples = flat[:: max(1, len(flat) // _SAMPLES)].clone(memory_format=torch.contiguous_format)
+    return tensor.data_ptr(), tensor.shape, tensor.dtype, _version(tensor), bytes(raw(samples.cpu()))
+
+
+def _state(tensors: Iterable[torch.Tensor], adapters: Iterable[Any]) -> object:
+    adapter_state = [
+        (_in_effect(m), [*getattr(m, "merged_adapters", ())], {**getattr(m, "scaling", {})}) for m in adapters
+    ]
+    return [(tensor.data_ptr(), _version(tensor)) for tensor in tensors], adapter_state
+
+
+def _is_adapter(module: Any) -> bool:
+    return hasattr(type(module), "adapter_layer_names") and hasattr(type(module), "disable_adapters")
+
+
+def _in_effect(module: Any) -> list[str]:
+    return [] if module.disable_adapters else list(module.active_adapters)
+
+
+def _adapter_options(module: Any) -> list[object]:
+    """Scaling and the like, which are not tensors. An adapter's name is not part of what it does."""
+    tables = {
+        name: table for name in module.other_param_names if isinstance(table := getattr(module, name, None), dict)
+    }
+    merged = getattr(module, "merged_adapters", ())
+    return [
+        [adapter in merged, {n: t[adapter] for n, t in tables.items() if isinstance(t.get(adapter), int | float | str)}]
+        for adapter in _in_effect(module)
+    ]
+
+
+def _split_weights(
+    model: Any, adapters: dict[str, Any], active: list[str]
+) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+    """The base weights under the names they had before peft came, and the tensors of the adapters in effect."""
+    known = set(getattr(model, "peft_config", ()))
+    weights, tuned = {}, {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if not isinstance(tensor, torch.Tensor):
+            continue
+        words = name.split(".")
+        # An adapter's tensor is <adapted module>.<table>.<adapter's name>...
+        at = next((n for n in range(2, len(words)) if words[n] in known and ".".join(words[: n - 1]) in adapters), None)
+        if at is None:
+            weights[".".join(word for word in words if word not in ("base_layer", "original_module"))] = tensor
+        elif words[at] in active:
+            tuned[".".join([*words[:at], str(active.index(words[at])), *words[at + 1 :]])] = tensor
+    return weights, tuned
+
+
+def _frequencies(modules: Iterable[Any]) -> list[list[int]]:
+    """RoPE's tables are not weights, yet ``model.half()`` rounds them. Their last bits vary by CPU, and are cut off."""
+    tables = set()
+    for module in modules:
+        buffers = {name: table for name, table in module._buffers.items() if name.endswith("inv_freq")}
+        originals = [table for name, table in buffers.items() if "original" in name]
+        for table in originals or buffers.values():
+            tables.add(tuple(((table.float().view(torch.int32) + (1 << 9)) >> 10).flatten().tolist()))
+    return sorted(map(list, tables))
+
+
+def _drops_out(module: Any) -> bool:
+    if isinstance(module, torch.nn.Dropout):
+        return module.p > 0
+    return any("drop" in name and isinstance(rate, float) and rate > 0 for name, rate in vars(module).items())

@@ -1,0 +1,235 @@
+"""One request's sequences: which pages hold which tokens."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from ..blocks.keys import chain
+from ..blocks.page import Page
+from ..blocks.store import Store
+from ..errors import BudgetError, UnsupportedError
+
+
+@dataclass(frozen=True, eq=False)
+class Passed:
+    """Tokens that a window has passed, and that no page holds. Rows share these as they share pages."""
+
+    group: int
+    tokens: int
+
+
+@dataclass(eq=False)
+class Row:
+    """One sequence. Its leading padding is not stored, so it shares blocks with the same tokens unpadded."""
+
+    pages: list[list[Page | None]]  # by group, then by block; None once it is outside the window
+    padding: int = 0
+    length: int = 0
+    tokens: list[int] = field(default_factory=list)  # the leading tokens whose KV depends on nothing but their ids
+    keys: list[bytes] = field(default_factory=list)
+    resume_at: tuple[int, ...] = ()  # positions where a later prompt is likely to part from this one
+    passed: list[Passed] = field(default_factory=list)
+
+    def held(self) -> list[Page]:
+        """From the end backwards, the order in which to release them."""
+        return [page for pages in reversed(list(zip(*self.pages, strict=False))) for page in pages if page]
+
+
+class Batch:
+    """Rows of equal width, which grow a step at a time. Every method needs the store's turn."""
+
+    def __init__(self, store: Store, rows: int, root: bytes | None, recent: int) -> None:
+        """``root`` starts the rows' keys; without one their pages are private. ``recent`` blocks are protected."""
+        self.store, self.root = store, root
+        self._layout, self._recent = store.layout, recent
+        self.rows = [Row([[] for _ in store.layout.groups]) for _ in range(rows)]
+        self.columns = 0
+        self._pinned: set[Page] = set()
+
+    def room(self) -> int:
+        """The most columns that the next step should add, so that the blocks it fills fit on the device."""
+        pages, slots, size = self.store.ledger.pages, self.store.tiers.slots, self._layout.block_tokens
+        free = min(slots["device"] - pages["fixed"], sum(slots.values()) - pages["held"])
+        # A tail that is sealed or shared is copied before it is written.
+        tails = [group[-1] for row in self.rows if row.length % size for group in row.pages]
+        free -= sum(tail.sealed or tail.users > 1 for tail in tails if tail)
+        blocks = max(0, free) // (len(self.rows) * len(self._layout.groups))
+        return min(-row.length % size + blocks * size or size for row in self.rows)
+
+    def extend(self, columns: int, padding: Sequence[int]) -> None:
+        """Make writable room for more columns, given each row's total leading padding. ``truncate`` undoes it."""
+        self.columns += columns
+        for row, pad in zip(self.rows, padding, strict=True):
+            row.padding = min(pad, self.columns)
+            start, row.length = row.length, self.columns - row.padding
+            for group, pages in enumerate(row.pages):
+                for index in self._layout.span(start, row.length):
+                    if index == len(pages):
+                        pages.append(self._new_tail(group, index, pages[-1] if pages else None))
+                    page = pages[index] = self._own(pages[index])
+                    size = self._layout.block_tokens
+                    self.store.resize(page, min(size, row.length - index * size))
+
+    def _new_tail(self, group: int, index: int, after: Page | None) -> Page:
+        page = self.store.new_page(group, index, after)
+        self.store.ledger.count_total(tail_allocations=self._layout.depth)
+        return page
+
+    def _own(self, page: Page | None) -> Page:
+        """The page itself if this row may write to it, or else a copy."""
+        assert page
+        store = self.store
+        if page.users == 1 and not page.sealed:
+            return page
+        if page.key is None and self._reopen(page):
+            return page
+        try:
+            copy = self._new_tail(page.group, page.index, page)
+        except BudgetError:
+            if self._reopen(page):
+                return page
+            raise
+        try:
+            with store.needing(page):
+                seconds = store.tiers.read(page, store.tiers.memory(copy))
+        except BaseException:
+            store.release(copy)
+            raise
+        if page.device is None and copy.device is not None:
+            store.ledger.promoted(page.group, page.tier, 1, page.tokens)
+            store.ledger.waited(page.group, seconds)
+        store.release(page)
+        return copy
+
+    def _reopen(self, page: Page) -> bool:
+        if page.users > 1 or not page.in_memory or page.moving_to:
+            return False
+        self.store.reopen(page)
+        self.store.ledger.count_total(tail_allocations=self._layout.depth)
+        return True
+
+    def promote(self) -> None:
+        """Move pages to the device for as long as it has slots that no request holds."""
+        ledger = self.store.ledger
+        if ledger.pages["held_device"] in (ledger.pages["held"], self.store.tiers.slots["device"]):
+            return
+        for row in self.rows:
+            after = None
+            for page in reversed(row.held()):
+                if page.device is None and page.sealed and not page.moving_to:
+                    with self.store.needing(page):
+                        if not self.store.placement.promote(page, after):
+                            return
+                after = page.device
+
+    def commit(self, starts: Sequence[int], tokens: Sequence[Sequence[int]]) -> None:
+        """End a step that began at the lengths ``starts``, and saw each row's next ``tokens`` go in plainly."""
+        size = self._layout.block_tokens
+        for row, start, seen in zip(self.rows, starts, tokens, strict=True):
+            if self.root and len(row.tokens) == start:
+                row.tokens += seen
+                row.keys += chain(row.keys[-1] if row.keys else self.root, row.tokens[len(row.keys) * size :], size)
+            for index in range(start // size, row.length // size):
+                key = row.keys[index] if index < len(row.keys) else None
+                for group, pages in zip(self._layout.groups, row.pages, strict=True):
+                    page = pages[index]
+                    assert page
+                    page = pages[index] = self.store.seal(page, key)
+                    page.wanted |= index < self.store.config.protected_prefix_blocks or any(
+                        index in self._layout.span(group.first_visible(stop - 1), stop) for stop in row.resume_at
+                    )
+                self.store.ledger.count_total(block_seals=len(self._layout.windows))
+        self.protect()
+
+    def slide(self) -> None:
+        """Let go of the blocks that have left their window."""
+        size = self._layout.block_tokens
+        leaving: dict[Page, list[Row]] = {}
+        for row in self.rows:
+            # The next turn of a chat resumes at the last full block, and needs the window that ends there.
+            position = row.length // size * size - 1 if self.root else row.length
+            for group, pages in zip(self._layout.groups, row.pages, strict=True):
+                for index in range(group.first_visible(position) // size - 1, -1, -1):
+                    if (page := pages[index]) is None or index < self.store.config.protected_prefix_blocks:
+                        break
+                    pages[index] = None
+                    leaving.setdefault(page, []).append(row)
+        if leaving:
+            self.protect()
+        for page, rows in leaving.items():
+            for _ in rows:
+                self.store.release(page, left_window=True)
+            if page.dropped:
+                self.stand_for(rows, page.group, size)
+                self.store.ledger.count_total(discarded_sliding_blocks=self._layout.depth)
+
+    def stand_for(self, rows: Sequence[Row], group: int, tokens: int) -> None:
+        """Count tokens that these rows have passed, for as long as one of them is here."""
+        passed = Passed(group, tokens)
+        for row in rows:
+            row.passed.append(passed)
+        self.store.ledger.count(group, logical_cached_tokens=tokens)
+
+    def _forget_passed(self, rows: Iterable[Row]) -> None:
+        """Stop counting what only these rows have passed."""
+        gone: set[Passed] = set()
+        for row in rows:
+            gone.update(row.passed)
+            row.passed.clear()
+        for passed in gone.difference(*(row.passed for row in self.rows)):
+            self.store.ledger.count(passed.group, logical_cached_tokens=-passed.tokens)
+
+    def protect(self) -> None:
+        """Pin each row's newest full blocks, and no others."""
+        pinned = set()
+        for row in self.rows:
+            full = row.length // self._layout.block_tokens
+            pinned |= {page for pages in row.pages for page in pages[max(0, full - self._recent) : full] if page}
+        for page in pinned ^ self._pinned:
+            self.store.pin(page, +1 if page in pinned else -1)
+        self._pinned = pinned
+
+    def truncate(self, columns: int) -> None:
+        """Keep the first ``columns`` columns."""
+        lengths = [max(0, columns - row.padding) for row in self.rows]
+        for row, length in zip(self.rows, lengths, strict=True):
+            for group, pages in zip(self._layout.groups, row.pages, strict=True):
+                first = min(group.first_visible(length), length - length % self._layout.block_tokens)
+                if not all(pages[index] for index in self._layout.span(first, length)):
+                    raise UnsupportedError(
+                        f"cannot crop to {columns} tokens: the sliding window has discarded blocks that they need. "
+                        "Call activate_past_recording() on the cache before adding tokens that you may take back"
+                    )
+        self.columns, size = columns, self._layout.block_tokens
+        leaving: list[Page] = []
+        for row, length in zip(self.rows, lengths, strict=True):
+            row.padding, row.length = min(row.padding, columns), length
+            del row.tokens[length:], row.keys[length // size :]
+            for pages in row.pages:
+                leaving += filter(None, pages[self._layout.blocks(length) :])
+                del pages[self._layout.blocks(length) :]
+                if length % size and (tail := pages[-1]) and not tail.sealed:
+                    self.store.resize(tail, length % size)
+        self.protect()
+        for page in sorted(leaving, key=lambda page: -page.index):
+            self.store.release(page)
+        if not columns:
+            self._forget_passed(self.rows)
+
+    def select(self, indices: Sequence[int]) -> None:
+        """Keep these rows, in this order. One that is named twice shares its pages until it writes."""
+        chosen = [self.rows[index] for index in indices]
+        unused, self.rows = dict.fromkeys(self.rows), []
+        for row in chosen:
+            if row in unused:
+                del unused[row]
+                self.rows.append(row)
+                continue
+            own = [[*pages] for pages in row.pages]
+            self.rows.append(replace(row, pages=own, tokens=[*row.tokens], keys=[*row.keys], passed=[*row.passed]))
+            for page in row.held():
+                self.store.hold(page, page.index)
+        self.protect()
+        for row in unused:
+            for page in row.held():
+                self.store.release(page)
+        self._forget_passed(unused)

@@ -1,0 +1,1 @@
+"""What the engine measures about itself, and the report that it makes of that."""

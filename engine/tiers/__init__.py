@@ -1,0 +1,1 @@
+"""The places that hold KV bytes: device memory, host memory and disk."""

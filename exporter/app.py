@@ -1,0 +1,137 @@
+"""The sidecar, put together and run until it is told to stop."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..collectors.metrics.samples import COLLECTORS
+from ..collectors.snapshot import Snapshot
+from ..common.nvml import GpuReader
+from ..reports import GpuReport
+from ..reports.types import Reason
+from .http.addresses import address_of, bind, is_local, release
+from .http.auth import Access
+from .http.listener import Listener
+from .routes.metrics import collect_process, own_version
+from .routes.push import PushApi
+from .routes.web import Pages
+from .sources.pushed import Store
+from .sources.single_flight import Shared
+from .sources.targets import Engines, EngineSettings
+
+NVML_WAIT = 0.6
+
+log = logging.getLogger("kvgauge")
+
+
+@dataclass(frozen=True)
+class Settings(EngineSettings):
+    """The flags of ``kvgauge serve``, which has their defaults and their meaning."""
+
+    web_listen_address: Sequence[str]
+    web_telemetry_path: str
+    web_config_file: Path | None
+    web_shutdown_wait: float
+    push_listen_address: str
+    push_ttl: float
+    push_expect: Sequence[str]
+    push_max_sources: int
+    push_max_body_size: int
+    push_token_file: Path | None
+    collector_layers: bool
+    collector_nvml: bool
+
+
+class Sidecar:
+    """Raises ``ValueError``, with a message for the user, if a setting is wrong or an address cannot be bound."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        upstreams = {name for name, _ in settings.upstream}
+        if both := upstreams.intersection(settings.push_expect):
+            raise ValueError(f"{min(both)!r} is an --upstream, which is always expected: drop it from --push.expect")
+        self._engines = Engines(settings)
+        self._store = Store(settings.push_ttl, settings.push_max_sources, settings.push_expect)
+        self._push = PushApi(self._store, settings.push_max_body_size, upstreams, settings.push_token_file)
+        self._access = Access(settings.web_config_file)
+        self._gpus = GpuReader()
+        self._gpu_reading: Shared[dict[str, dict[str, Any]]] = Shared()
+
+        collectors = {
+            **COLLECTORS,
+            "push": self._push.collect,
+            "events": self._engines.collect,
+            "process": collect_process,
+        }
+        if not settings.collector_layers:
+            del collectors["layers"]
+        if not settings.collector_nvml:
+            del collectors["nvml"]
+        self._pages = Pages(self._snapshot, collectors, settings.web_telemetry_path)
+
+        with contextlib.ExitStack() as bound:
+            self._web_sockets = []
+            for address in settings.web_listen_address:
+                self._web_sockets.append(bind(address, "--web.listen-address"))
+                bound.callback(release, self._web_sockets[-1])
+            self._push_socket = bind(settings.push_listen_address, "--push.listen-address")
+            bound.callback(release, self._push_socket)
+            self._bound = bound.pop_all()
+
+    async def run(self) -> None:
+        """Serve until SIGTERM or SIGINT."""
+        gc.freeze()  # A full collection stops every thread; it need not walk the imported modules each time.
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        pages = self._pages.application()
+        pages.middlewares.append(self._access.guard)
+        with self._bound:
+            async with (
+                self._engines.running(),
+                Listener(pages, self._access.tls).serving(self._web_sockets),
+                Listener(self._push.application()).serving([self._push_socket]),
+            ):
+                self._announce()
+                await stop.wait()
+                stop.clear()
+                await self._linger(stop)
+        log.info("stopped")
+
+    def _announce(self) -> None:
+        web, push = ", ".join(map(address_of, self._web_sockets)), address_of(self._push_socket)
+        log.info("kvgauge %s serves metrics on %s and takes reports on %s", own_version(), web, push)
+        if not is_local(self._push_socket) and self._settings.push_token_file is None:
+            log.warning(
+                "the push listener on %s is open beyond loopback without a token, so anyone who can reach it can "
+                "write or delete metrics: set --push.token-file",
+                push,
+            )
+
+    async def _linger(self, stop: asyncio.Event) -> None:
+        """Wait for one more scrape, the time limit or a second signal."""
+        if not (limit := self._settings.web_shutdown_wait):
+            return
+        log.info("stopping after the next scrape, or in %gs", limit)
+        self._store.keep_finals()
+        waits = [asyncio.create_task(self._pages.next_scrape()), asyncio.create_task(stop.wait())]
+        await asyncio.wait(waits, timeout=limit, return_when=asyncio.FIRST_COMPLETED)
+        for wait in waits:
+            wait.cancel()
+
+    async def _snapshot(self, scrape_timeout: float | None) -> Snapshot:
+        gpus, upstreams = await asyncio.gather(self._own_gpus(), self._engines.sources(scrape_timeout))
+        sources = upstreams + self._store.sources()
+        return Snapshot(sorted(sources, key=lambda each: (each.report.source, each.report.dp_rank or "")), gpus)
+
+    async def _own_gpus(self) -> dict[str, GpuReport] | Reason:
+        if not self._settings.collector_nvml:
+            return "disabled"
+        cards = await self._gpu_reading.get(lambda: asyncio.to_thread(self._gpus.read, NVML_WAIT))
+        return {uuid: GpuReport(**figures) for uuid, figures in cards.items()} or "unreachable"

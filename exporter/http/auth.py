@@ -1,0 +1,106 @@
+"""Who may read the web listener: TLS, client certificates and basic auth, reloaded when their files change."""
+
+import asyncio
+import base64
+import hmac
+import logging
+import os
+import ssl
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from ...common.log_throttle import Throttle
+from ..routes.web import PROBES
+from .webconfig import WebConfig, load_web_config
+
+MAX_WAITING_PASSWORD_CHECKS = 16
+
+log = logging.getLogger("kvgauge.access")
+
+
+class Access:
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._config = load_web_config(path) if path else WebConfig()
+        if path and not (self._config.tls or self._config.users):
+            log.warning("%s sets neither TLS nor users, so the web listener is open to all", path)
+        self._loaded = self._stamp()
+        self._throttle = Throttle(log)
+        # bcrypt is slow on purpose. It gets one thread, and a password that passed is remembered by a keyed digest.
+        self._worker = ThreadPoolExecutor(1, "kvgauge-bcrypt")
+        self._waiting = 0
+        self._key = os.urandom(32)
+        self._passed: dict[str, bytes] = {}
+
+    def tls(self) -> ssl.SSLContext | None:
+        return self._current().tls
+
+    @web.middleware
+    async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        # The kubelet has neither a password nor a certificate, and the probes tell nothing.
+        if request.path not in PROBES:
+            config = self._current()
+            if config.needs_client_certificate and not request.get_extra_info("peercert"):
+                raise web.HTTPForbidden(text="A client certificate is required.\n")
+            if config.users and not await self._is_user(config.users, request.headers.get("Authorization", "")):
+                challenge = {"WWW-Authenticate": 'Basic realm="kvgauge", charset="UTF-8"'}
+                raise web.HTTPUnauthorized(text="A user name and password are required.\n", headers=challenge)
+        return await handler(request)
+
+    def _stamp(self) -> list[tuple[int, int, int] | None]:
+        stamps: list[tuple[int, int, int] | None] = []
+        for file in (self._path, *self._config.files) if self._path else ():
+            try:
+                status = file.stat()
+                stamps.append((status.st_ino, status.st_ctime_ns, status.st_size))
+            except OSError:
+                stamps.append(None)
+        return stamps
+
+    def _current(self) -> WebConfig:
+        if self._path is None or (stamp := self._stamp()) == self._loaded:
+            return self._config
+        try:
+            config = load_web_config(self._path)
+            # A file caught halfway through being rewritten reads as empty, and must not open the door.
+            for name in ("tls", "needs_client_certificate", "users"):
+                if getattr(self._config, name) and not getattr(config, name):
+                    raise ValueError("turning TLS or authentication off takes a restart")
+        except ValueError as error:
+            self._throttle.warning("reload", "keeping the web configuration that is loaded: %s", error)
+        else:
+            self._config, self._loaded = config, stamp
+            log.info("reloaded %s", self._path)
+        return self._config
+
+    async def _is_user(self, users: dict[str, bytes], authorization: str) -> bool:
+        import bcrypt
+
+        scheme, _, encoded = authorization.partition(" ")
+        try:
+            name_bytes, _, password = base64.b64decode(encoded.strip(), validate=True).partition(b":")
+            name = name_bytes.decode()
+        except ValueError:
+            return False
+        if scheme.lower() != "basic":
+            return False
+        # An unknown name costs as much as a known one, so that timing does not tell them apart.
+        hashed = users.get(name) or next(iter(users.values()))
+        proof = hmac.digest(self._key, hashed + password, "sha256")
+        if name in users and hmac.compare_digest(self._passed.get(name, b""), proof):
+            return True
+        if self._waiting >= MAX_WAITING_PASSWORD_CHECKS:
+            raise web.HTTPTooManyRequests(text="Too many passwords are waiting to be checked.\n")
+        self._waiting += 1
+        try:
+            # bcrypt reads 72 bytes, and htpasswd cuts a longer password there.
+            matches = await asyncio.wrap_future(self._worker.submit(bcrypt.checkpw, password[:72], hashed))
+        finally:
+            self._waiting -= 1
+        if matches and name in users:
+            self._passed[name] = proof
+            return True
+        return False

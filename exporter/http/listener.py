@@ -1,0 +1,115 @@
+"""Serving an application on a socket, with a bound on how many connections it keeps and for how long."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import ssl
+from collections.abc import AsyncIterator, Callable
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from ...common.log_throttle import Throttle
+
+MAX_CONNECTIONS = 256
+FIRST_REQUEST_TIMEOUT = 10.0
+IDLE_TIMEOUT = 120.0
+
+log = logging.getLogger("kvgauge.http")
+_throttle = Throttle(log)
+
+
+def _not_the_clients_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs every malformed request as an error; the client has its 400 already."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
+
+
+log.addFilter(_not_the_clients_fault)
+
+
+class Listener:
+    """At the limit, the connection that has gone longest without a request makes way, so idlers lock nobody out.
+
+    ``tls`` is asked at every connection, which is how a renewed certificate takes effect.
+    """
+
+    def __init__(self, app: web.Application, tls: Callable[[], ssl.SSLContext | None] = lambda: None) -> None:
+        app.middlewares.insert(0, self._note_request)
+        self._tls = tls
+        self._runner = web.AppRunner(
+            app,
+            access_log=None,
+            logger=log,
+            auto_decompress=False,
+            read_bufsize=64 * 1024,
+            keepalive_timeout=IDLE_TIMEOUT,
+            lingering_time=2,
+            shutdown_timeout=1,
+        )
+        # By descriptor, the least recently used first; the timer runs until the first request.
+        self._connections: dict[int, tuple[socket.socket, asyncio.TimerHandle]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @contextlib.asynccontextmanager
+    async def serving(self, sockets: list[socket.socket]) -> AsyncIterator[None]:
+        await self._runner.setup()
+        self._tasks |= {asyncio.create_task(self._accept(listening)) for listening in sockets}
+        try:
+            yield
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            await self._runner.cleanup()
+
+    async def _accept(self, listening: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        listening.setblocking(False)
+        while True:
+            try:
+                connection, _ = await loop.sock_accept(listening)
+            except OSError as error:
+                _throttle.warning("accept", "cannot accept a connection: %s", error)
+                self._drop_oldest()
+                await asyncio.sleep(0.01)
+                continue
+            self._connections.pop(connection.fileno(), None)
+            if len(self._connections) >= MAX_CONNECTIONS:
+                self._drop_oldest(unless_fewer_than=MAX_CONNECTIONS)
+            timer = loop.call_later(FIRST_REQUEST_TIMEOUT, _hang_up, connection)
+            self._connections[connection.fileno()] = (connection, timer)
+            task = asyncio.create_task(self._adopt(connection))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+            await asyncio.sleep(0)  # sock_accept does not yield while connections are waiting.
+
+    async def _adopt(self, connection: socket.socket) -> None:
+        server = self._runner.server
+        assert server is not None
+        try:
+            await asyncio.get_running_loop().connect_accepted_socket(server, connection, ssl=self._tls())
+        except OSError as error:
+            log.debug("a connection failed before its first request: %s", error)
+            connection.close()
+
+    def _drop_oldest(self, unless_fewer_than: int = 1) -> None:
+        self._connections = {number: kept for number, kept in self._connections.items() if kept[0].fileno() != -1}
+        if len(self._connections) >= unless_fewer_than:
+            _hang_up(self._connections.pop(next(iter(self._connections)))[0])
+            _throttle.warning("full", "too many connections are open; closing those that have been idle longest")
+
+    @web.middleware
+    async def _note_request(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        used = request.get_extra_info("socket")
+        if used is not None and (kept := self._connections.pop(used.fileno(), None)):
+            kept[1].cancel()
+            self._connections[used.fileno()] = kept
+        return await handler(request)
+
+
+def _hang_up(connection: socket.socket) -> None:
+    """The transport that owns the socket then reads its end, and closes it."""
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)

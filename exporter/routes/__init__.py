@@ -1,0 +1,1 @@
+"""What the listeners serve: the metrics page, the status page, the probes and the push API."""

@@ -1,0 +1,131 @@
+"""The latest pushed report of each source and rank, and its expiry."""
+
+import logging
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from ...collectors.snapshot import Advice, Source
+from ...common.log_throttle import Throttle
+from ...reports import Report
+
+FORGET_AFTER = 15 * 60.0
+_RIVALS = "Two senders take turns under this name, so its counters jump. Give each its own source or dp_rank."
+
+log = logging.getLogger("kvgauge.push")
+
+
+class OutOfOrderError(Exception):
+    """A later report of the same run is already here."""
+
+
+class StoreFullError(Exception):
+    """There is no room for a new source."""
+
+
+@dataclass(slots=True)
+class _Entry:
+    source: Source
+    run: str | None
+    sequence: int | None
+    expires: float
+    earlier_run: str | None = None
+    contested_until: float = 0
+
+
+class Store:
+    """Ages are read from a monotonic clock, so that a step of the wall clock neither expires a report nor keeps one."""
+
+    def __init__(
+        self,
+        ttl: float,
+        max_sources: int,
+        expected: Collection[str] = (),
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._ttl = ttl
+        self._max_sources = max_sources
+        self._clock = clock
+        self._entries: dict[tuple[str | None, str | None], _Entry] = {}
+        # What each expected source reads as while no rank of it is here.
+        self._expected: dict[str | None, Source] = {name: _awaited(name) for name in expected}
+        self._keep_finals = False
+        self._throttle = Throttle(log)
+
+    def put(self, report: Report) -> None:
+        key = (report.source, report.dp_rank)
+        known = self._entries.get(key)
+        if known is None:
+            self._make_room(report.source)
+        elif (
+            report.run is not None
+            and report.run == known.run
+            and report.sequence is not None
+            and known.sequence is not None
+            and report.sequence < known.sequence
+        ):
+            raise OutOfOrderError(f"sequence: this run has already sent {known.sequence}, so the report is ignored")
+        self._entries[key] = self._entry(report, known)
+
+    def _entry(self, report: Report, known: _Entry | None) -> _Entry:
+        now = self._clock()
+        earlier_run, contested_until = (known.earlier_run, known.contested_until) if known else (None, now)
+        if known and report.run != known.run:
+            if report.run is not None and report.run == earlier_run:  # A restart never brings a run back.
+                contested_until = now + self._ttl
+                self._throttle.warning("rivals", "source %r: %s", report.source, _RIVALS)
+            earlier_run = known.run
+        source = Source(report, time.time(), advice=Advice(warnings=(_RIVALS,) if now < contested_until else ()))
+        return _Entry(source, report.run, report.sequence, now + self._ttl, earlier_run, contested_until)
+
+    def forget(self, name: str) -> bool:
+        """Drop every rank of a source, and say whether it was known. An expected source goes back to reading down."""
+        ranks = [key for key in self._entries if key[0] == name]
+        for key in ranks:
+            del self._entries[key]
+        if name in self._expected:
+            self._expected[name] = _awaited(name)
+        return bool(ranks) or name in self._expected
+
+    def sources(self) -> list[Source]:
+        self._expire()
+        present = {name for name, _ in self._entries}
+        awaited = [source for name, source in self._expected.items() if name not in present]
+        return [entry.source for entry in self._entries.values()] + awaited
+
+    def keep_finals(self) -> None:
+        """Serve final reports past their TTL from now on: the sidecar is waiting for them to be scraped."""
+        self._expire()
+        self._keep_finals = True
+
+    def _expire(self) -> None:
+        now = self._clock()
+        for key, entry in list(self._entries.items()):
+            final = entry.source.report.final
+            if now < entry.expires or (final and self._keep_finals):
+                continue
+            if final or now >= entry.expires + FORGET_AFTER:
+                self._drop(key)
+            elif not entry.source.down:
+                entry.source = entry.source.gone_down("stale")
+
+    def _drop(self, key: tuple[str | None, str | None]) -> None:
+        last = self._entries.pop(key).source
+        if key[0] in self._expected:
+            self._expected[key[0]] = last.gone_down("stale")
+
+    def _make_room(self, name: str | None) -> None:
+        self._expire()
+        stale = [key for key, entry in self._entries.items() if entry.source.down]
+        awaited = name in self._expected and all(known != name for known, _ in self._entries)
+        if len(self._entries) - len(stale) >= self._max_sources and not awaited:
+            raise StoreFullError(
+                f"{self._max_sources} sources are already reporting; reuse a name, or raise --push.max-sources"
+            )
+        # A stale source keeps its place, so that it can come back; a flood of names must not pile those up.
+        if len(self._entries) >= 2 * self._max_sources and stale:
+            self._drop(min(stale, key=lambda key: self._entries[key].expires))
+
+
+def _awaited(name: str) -> Source:
+    return Source(Report(source=name), down="not_reported")

@@ -1,0 +1,238 @@
+"""Following one ZeroMQ publisher of KV events: order, gaps, restarts, and catching up through its replay socket."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncGenerator, Callable
+
+import zmq
+import zmq.asyncio
+from zmq.utils.monitor import parse_monitor_message
+
+from ...collectors.events.replica import Replica
+from ...collectors.events.wire import END_OF_REPLAY, MAX_MESSAGE_BYTES, MalformedError, Message, decode_message
+from ...common.log_throttle import Throttle
+
+QUEUED_MESSAGES = 256
+REPLAY_TIMEOUT = 2.0
+QUIET = 5.0
+MAX_RETRY_WAIT = 300.0
+# The longest that events keep the event loop to themselves.
+TIME_SLICE = 0.002
+
+log = logging.getLogger("kvgauge.events")
+
+
+class Subscriber:
+    """``replica_of`` gives the replica for a batch's rank. Raises ``ValueError`` if the endpoint is unusable."""
+
+    def __init__(
+        self,
+        endpoint: str,
+        bind: bool,
+        replay: str | None,
+        replica_of: Callable[[int | None], Replica],
+    ) -> None:
+        self._endpoint = endpoint
+        self._bind = bind
+        self._replay_endpoint = replay
+        self._replica_of = replica_of
+        self._replica = replica_of(None)
+        self._throttle = Throttle(log)
+        self._last_live: dict[Replica, int] = {}
+        self._peers = 0
+        self._rested = time.monotonic()
+        self._retry_at: float | None = None
+        self._retry_wait = QUIET
+        self.batches = 0
+        self.malformed = 0
+        self._open()
+
+    def _socket(self, kind: int, endpoint: str) -> zmq.Socket[bytes]:
+        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+        socket.linger, socket.rcvhwm, socket.maxmsgsize = 0, QUEUED_MESSAGES, MAX_MESSAGE_BYTES
+        socket.ipv6 = "[" in endpoint
+        return socket
+
+    def _open(self) -> None:
+        self._live = self._socket(zmq.SUB, self._endpoint)
+        self._live.subscribe(b"")
+        self._monitor = self._live.get_monitor_socket(zmq.EVENT_CONNECTED | zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        try:
+            (self._live.bind if self._bind else self._live.connect)(self._endpoint)
+        except zmq.ZMQError as error:
+            self._close()
+            action, cause = "bind" if self._bind else "connect to", zmq.strerror(error.errno or 0)
+            raise ValueError(f"cannot {action} {self._endpoint} for KV events: {cause}") from None
+
+    def _close(self) -> None:
+        if not self._live.closed:
+            self._live.disable_monitor()
+            self._monitor.close(linger=0)
+            self._live.close()
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._follow()
+            except asyncio.CancelledError:
+                self._close()
+                raise
+            except Exception as error:  # Only the kind of error is logged: its text could quote a message.
+                self._throttle.warning("fault", "following %s failed with %s", self._endpoint, type(error).__name__)
+                self._replica.tracker.rewind()
+                await asyncio.sleep(1)
+
+    async def _follow(self) -> None:
+        heard = False
+        while True:
+            ready = await _readable(QUIET, self._live, self._monitor)
+            if self._note_connections():
+                await self._catch_up()
+            while frames := _receive(self._live):
+                heard = True
+                await self._take_live(frames)
+                await self._retry_if_due()
+                await self._rest()
+            await self._retry_if_due()
+            if not ready and not self._peers and not self._bind:
+                # ZeroMQ does not reconnect to a peer that broke the limit on a message's size.
+                self._close()
+                self._open()
+            elif not ready and heard:
+                heard = False
+                await self._catch_up()  # The last batches before a lull may be the ones that were dropped.
+
+    def _note_connections(self) -> bool:
+        joined = False
+        while frames := _receive(self._monitor):
+            left = parse_monitor_message(frames)["event"] == zmq.EVENT_DISCONNECTED
+            self._peers = max(self._peers + (-1 if left else 1), 0)
+            joined |= not left
+        for replica in (self._replica, *self._last_live):
+            replica.connected = self._peers > 0
+        return joined
+
+    def _decode(self, frames: list[bytes]) -> Message | None:
+        try:
+            message = decode_message(frames)
+        except MalformedError as error:
+            self.malformed += 1
+            self._throttle.warning("malformed", "skipped a message from %s: %s", self._endpoint, error)
+            return None
+        self._replica = self._replica_of(message.rank)
+        self._replica.connected = self._peers > 0
+        return message
+
+    async def _take_live(self, frames: list[bytes]) -> None:
+        if (message := self._decode(frames)) is None:
+            return
+        replica, tracker = self._replica, self._replica.tracker
+        last_live, self._last_live[replica] = self._last_live.get(replica, -1), message.sequence
+        # A batch that the replay has brought already is no newer than the last one taken; one of a new run is.
+        taken = tracker.next is not None and message.sequence < tracker.next
+        if taken and (message.sequence < last_live or message.time > tracker.time):
+            self._restart()
+        if message.sequence > (tracker.next or 0):
+            await self._catch_up()
+        await self._apply(replica, message)
+
+    def _restart(self) -> None:
+        log.info("the engine behind %s has restarted", self._endpoint)
+        self._replica.tracker.restart()
+
+    async def _apply(self, replica: Replica, message: Message, history: bool = False) -> None:
+        tracker = replica.tracker
+        if tracker.next is not None and message.sequence < tracker.next:
+            return
+        gaps = tracker.gaps
+        for _ in tracker.apply(message, history):
+            await self._rest()
+        self.batches += 1
+        if tracker.gaps > gaps:
+            fate = "passed --events.max-blocks" if tracker.overflowed else "were lost"
+            self._throttle.warning(fate, "events from %s %s, so residency is absent for now", self._endpoint, fate)
+
+    async def _rest(self) -> None:
+        if time.monotonic() - self._rested >= TIME_SLICE:
+            await asyncio.sleep(0)
+            self._rested = time.monotonic()
+
+    async def _retry_if_due(self) -> None:
+        if self._retry_at is not None and time.monotonic() >= self._retry_at:
+            self._retry_at = None
+            if self._replica.tracker.next is None or not self._replica.tracker.knows("device"):
+                await self._catch_up(rebuild=True)
+
+    async def _catch_up(self, rebuild: bool = False) -> None:
+        """Take what was missed; or with ``rebuild``, everything afresh, if the engine still has its first batch."""
+        if self._replay_endpoint is None:
+            return
+        touched: set[Replica] = set()
+        try:
+            while await self._replay_once(rebuild, touched):
+                rebuild = False
+            self._retry_wait = QUIET
+        except (TimeoutError, zmq.ZMQError):
+            self._throttle.warning("replay", "the replay socket %s does not answer", self._replay_endpoint)
+            self._retry_at = time.monotonic() + self._retry_wait
+            self._retry_wait = min(self._retry_wait * 2, MAX_RETRY_WAIT)
+        finally:
+            for replica in touched:
+                replica.catching_up = False
+
+    async def _replay_once(self, rebuild: bool, touched: set[Replica]) -> bool:
+        """Returns whether to ask again. The last batch taken is asked for too: if it differs, this is another run."""
+        position = self._replica.tracker.next
+        first = True
+        async with contextlib.aclosing(self._replayed(0 if rebuild or not position else position - 1)) as messages:
+            async for message in messages:
+                replica, tracker = self._replica, self._replica.tracker
+                if first and rebuild and tracker.next is not None:
+                    if message.sequence > tracker.first_may_be_one:
+                        return False
+                    tracker.rewind()
+                if message.sequence + 1 == tracker.next and message.time != tracker.time:
+                    self._restart()
+                    return True
+                if tracker.next is None:
+                    replica.catching_up = True
+                    touched.add(replica)
+                elif message.sequence > tracker.next and not first and tracker.next != position:
+                    return True  # The engine drops replies that are not read fast enough.
+                first = False
+                await self._apply(replica, message, replica.catching_up)
+                await self._rest()
+        return False
+
+    async def _replayed(self, start: int) -> AsyncGenerator[Message]:
+        assert self._replay_endpoint is not None
+        # A socket for each request, so that a late answer to one is never taken for the next.
+        with self._socket(zmq.DEALER, self._replay_endpoint) as dealer:
+            dealer.connect(self._replay_endpoint)
+            dealer.send_multipart([b"", start.to_bytes(8)], zmq.NOBLOCK)
+            while True:
+                if (frames := _receive(dealer)) is None:
+                    if not await _readable(REPLAY_TIMEOUT, dealer):
+                        raise TimeoutError
+                elif frames[-2:-1] == [END_OF_REPLAY]:
+                    return
+                elif message := self._decode(frames):
+                    yield message
+                else:
+                    await self._rest()
+
+
+def _receive(socket: zmq.Socket[bytes]) -> list[bytes] | None:
+    try:
+        return socket.recv_multipart(zmq.NOBLOCK)
+    except zmq.Again:
+        return None
+
+
+async def _readable(timeout: float, *sockets: zmq.Socket[bytes]) -> bool:
+    poller = zmq.asyncio.Poller()
+    for socket in sockets:
+        poller.register(socket, zmq.POLLIN)
+    return bool(await poller.poll(int(timeout * 1000)))

@@ -1,0 +1,1 @@
+"""Readers for request traces, one module for each format."""

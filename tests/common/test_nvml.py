@@ -1,0 +1,121 @@
+"""The real NVML bindings, in a real sidecar, against a stand-in library."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kvgauge.common.nvml import GpuReader
+from tests.support.processes import wait_for
+from tests.support.sidecar import Sidecar
+from tests.support.tools import tool
+
+GIB = 2**30
+NOT_SUPPORTED, DRIVER_NOT_LOADED, GPU_IS_LOST, HANG = 3, 9, 15, -1
+PLAIN = {
+    "memory_used_bytes": GIB / 2,
+    "memory_total_bytes": 80 * GIB,
+    "utilization_ratio": 0.37,
+    "pcie_received_bytes_total": 5 * GIB,
+    "pcie_sent_bytes_total": 6 * GIB,
+}
+SLICE = {"memory_used_bytes": 2.5 * GIB, "memory_total_bytes": 10 * GIB}
+ALL = {"GPU-plain": PLAIN, "MIG-slice": SLICE}
+
+
+def stand_in(folder, *options):
+    source = Path(__file__).with_name("nvml_stand_in.c")
+    subprocess.run([tool("gcc"), "-shared", "-fPIC", *options, source, "-o", folder / "libnvidia-ml.so.1"], check=True)
+    return {"LD_LIBRARY_PATH": str(folder), "NVML_FAULTS": str(folder)}
+
+
+def cards(sidecar):
+    found = {}
+    for sample in sidecar.scrape().samples:
+        if sample.name.startswith("kvcache_gpu_"):
+            assert list(sample.labels) == ["uuid"]
+            found.setdefault(sample.labels["uuid"], {})[sample.name.removeprefix("kvcache_gpu_")] = sample.value
+    return found
+
+
+def reads(sidecar, expected):
+    """On a busy machine a sound reading can be late, and is then left out of that scrape."""
+    return wait_for(lambda: cards(sidecar) == expected, what=expected)
+
+
+def without(*names):
+    return ALL | {"GPU-plain": {name: value for name, value in PLAIN.items() if not name.startswith(names)}}
+
+
+@pytest.mark.parametrize(
+    ("call", "code", "left"),
+    [
+        ("memory-1", NOT_SUPPORTED, without("memory")),
+        ("utilization-1", GPU_IS_LOST, without("utilization")),
+        ("fields-1", HANG, without("pcie")),
+        ("handle-1", GPU_IS_LOST, {"MIG-slice": SLICE}),
+        ("handle-1", HANG, {"MIG-slice": SLICE}),
+        ("count-0", HANG, {}),
+    ],
+)
+def test_a_reading_fails_alone_and_is_tried_again(tmp_path, call, code, left):
+    with Sidecar(env=stand_in(tmp_path)) as sidecar:
+        assert reads(sidecar, ALL)
+        (tmp_path / call).write_text(str(code))
+        assert all(reads(sidecar, left) for _ in range(20))
+        threads = len(list(Path(f"/proc/{sidecar.process.pid}/task").iterdir()))
+        assert threads < 15, "a hung call is made again at every scrape"
+        (tmp_path / call).unlink()
+        assert reads(sidecar, ALL)
+
+
+def test_a_hung_call_does_not_keep_the_sidecar_from_stopping(tmp_path):
+    (tmp_path / "init-0").write_text(str(HANG))
+    with Sidecar(env=stand_in(tmp_path)) as sidecar:
+        assert cards(sidecar) == {}
+        assert sidecar.stop() == 0
+
+
+def test_without_a_driver_there_is_a_reason_and_pushed_readings_stand_in(tmp_path):
+    (tmp_path / "init-0").write_text(str(DRIVER_NOT_LOADED))
+    with Sidecar(env=stand_in(tmp_path)) as sidecar:
+        sidecar.push({"source": "blind"})
+        for source, used in (("first", 1), ("second", 2)):
+            sidecar.push({"source": source, "gpus": {"GPU-plain": {"memory_used_bytes": used}}})
+        assert sidecar.scrape().by("source", "kvcache_signal_absent", signal="gpu", reason="unreachable") == {
+            "blind": 1
+        }
+        assert cards(sidecar) == {"GPU-plain": {"memory_used_bytes": 2}}
+        (tmp_path / "init-0").unlink()
+        assert reads(sidecar, ALL)
+
+
+def test_the_collector_can_be_switched_off(tmp_path):
+    with Sidecar("--no-collector.nvml", env=stand_in(tmp_path)) as sidecar:
+        sidecar.push({"source": "engine"})
+        assert (cards(sidecar), sidecar.scrape().reason("gpu")) == ({}, "disabled")
+
+
+def test_an_old_driver_counts_its_reservation_as_used(tmp_path):
+    with Sidecar(env=stand_in(tmp_path, "-DOLD_DRIVER")) as sidecar:
+        used = {"GPU-plain": GIB, "MIG-slice": 3 * GIB}
+        assert reads(sidecar, {uuid: ALL[uuid] | {"memory_used_bytes": size} for uuid, size in used.items()})
+
+
+@pytest.mark.parametrize("visible", ["1", "1,0", "MIG-slice", ""])
+def test_cards_are_chosen_by_uuid_whatever_cuda_shows(tmp_path, visible):
+    script = "from kvgauge.common.nvml import GpuReader; print(*GpuReader().read(30, ['GPU-plain']))"
+    environment = {**os.environ, **stand_in(tmp_path), "CUDA_VISIBLE_DEVICES": visible}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "GPU-plain\n"
+
+
+@pytest.mark.gpu
+def test_a_real_card():
+    if not (found := GpuReader().read(10)):
+        pytest.skip("NVML finds no GPU")
+    cards = [card for card in found.values() if "memory_total_bytes" in card]
+    sizes = [(card["memory_used_bytes"], card["memory_total_bytes"]) for card in cards]
+    assert sizes
+    assert all(0 <= used <= total for used, total in sizes)
