@@ -26,9 +26,9 @@ from kvgauge.reports import CacheLayerResidencyStats, Report, Reporter, decode, 
 from tests.support.processes import Process, free_port, wait_for
 from tests.support.prometheus import Prometheus, job
 from tests.support.reports import full_report
-from tests.support.sidecar import Sidecar
+from tests.support.sidecar import SidecarProcess
 from tests.support.tools import KVGAUGE, ROOT, tool
-from tests.support.upstream import FakeEngine
+from tests.support.upstream import FakeUpstream
 from tests.system.soak import Soak
 
 LAYERS = 80
@@ -65,13 +65,13 @@ def timed(port, method, path, body=None, headers=None):
 
 def prometheus_headers():
     """What a real Prometheus asks for."""
-    with tempfile.TemporaryDirectory() as folder, FakeEngine("") as target:
+    with tempfile.TemporaryDirectory() as folder, FakeUpstream("") as target:
         with Prometheus(Path(folder), job(target.base.removeprefix("http://"))):
             asked = wait_for(lambda: target.asked("/metrics"))[0]
     return {name: asked[name] for name in ("Accept", "Accept-Encoding")}
 
 
-class Ours(Sidecar):
+class Ours(SidecarProcess):
     def __init__(self):
         super().__init__("--push.ttl=10m")
         self.port, self.push_port = (int(url.rpartition(":")[2]) for url in (self.web, self.push_url))

@@ -21,13 +21,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.support import main, table
 from kvgauge.collectors.events.wire import decode_message
-from kvgauge.collectors.upstream import History, parse
+from kvgauge.collectors.upstream import PageHistory, parse
 from kvgauge.forecast.curve import hit_curve
 from kvgauge.forecast.traces.mooncake import read_trace
 from tests.support.events import Publisher, batch, removed, stored, vllm_page
-from tests.support.sidecar import Sidecar
+from tests.support.sidecar import SidecarProcess
 from tests.support.tools import KVGAUGE, TEST_DATA
-from tests.support.upstream import CAPTURES, FakeEngine
+from tests.support.upstream import CAPTURES, FakeUpstream
 
 
 def median_seconds(function, times=5):
@@ -39,7 +39,7 @@ def pages():
     for name in ("vllm-0.32.0", "sglang-1.0.1"):
         folder = TEST_DATA / "captures" if (TEST_DATA / "captures").is_dir() else CAPTURES
         text = (folder / name / "metrics-5-after-pressure.txt").read_text()
-        ours = median_seconds(lambda text=text: History("main").sources(parse(text), {}, None), 51)
+        ours = median_seconds(lambda text=text: PageHistory("main").sources(parse(text), {}, None), 51)
         theirs = median_seconds(lambda text=text: list(text_string_to_metric_families(text)), 51)
         rows.append([f"{name}, {len(text) // 1024} KiB", f"{1000 * ours:.1f} ms", f"{1000 * theirs:.1f} ms"])
     table(["Page", "kvgauge, page to reports", "prometheus-client, parsing alone"], rows)
@@ -74,8 +74,8 @@ def take(chains, chance):
 
 def follow(messages, capacity):
     """A real sidecar's CPU seconds and memory over these messages, and its page after them."""
-    with FakeEngine(vllm_page(capacity, queries=0)) as engine, Publisher() as publisher:
-        with Sidecar(f"--upstream=main={engine.url}", f"--events=main={publisher.endpoint}") as sidecar:
+    with FakeUpstream(vllm_page(capacity, queries=0)) as engine, Publisher() as publisher:
+        with SidecarProcess(f"--upstream=main={engine.url}", f"--events=main={publisher.endpoint}") as sidecar:
             publisher.wait_for_subscriber()
             sidecar.scrape()
             seconds, memory = sidecar.cpu_seconds(), sidecar.memory()

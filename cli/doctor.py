@@ -35,16 +35,16 @@ def doctor(
     """
     import asyncio
 
-    from ..exporter.doctor import examine_file, examine_url
+    from ..exporter.doctor import diagnose_file, diagnose_url
     from ..exporter.sources.fetch import parse_url
 
     try:
         if "://" in target:
-            found = asyncio.run(examine_url(parse_url(target), timeout, token_file, ca_file))
+            found = asyncio.run(diagnose_url(parse_url(target), timeout, token_file, ca_file))
         elif ":" in target and not os.path.lexists(target):  # It may hold a password, so it is not repeated.
             raise ValueError("there is no such file; for a server, begin with http://")
         else:
-            found = examine_file(Path(target))
+            found = diagnose_file(Path(target))
     except ValueError as error:
         message = str(error)
         if as_json:

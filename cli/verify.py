@@ -89,10 +89,10 @@ def _logits(model: Any, ids: Any, cache: Any) -> Any:
 
 def _through_the_engine(model: Any, ids: Any, folder: str) -> Iterator[tuple[str, Any]]:
     from ..engine import CacheConfig, CacheEngine
-    from ..engine.hf.probe import examine
+    from ..engine.hf.probe import probe_model
 
     block_tokens = ids.shape[1] // 16
-    facts = examine(model, block_tokens)
+    facts = probe_model(model, block_tokens)
     block = facts.layout.page_bytes * len(facts.layout.groups)
     # Past the length at which its RoPE rescales, a model takes its prompt whole, and so in memory.
     host = 3 if facts.rope_limit is None or ids.shape[1] <= facts.rope_limit else 20

@@ -8,7 +8,7 @@ from ..reports import CacheResidencyReport, ForecastReport, PrefixCacheReport, R
 from ..reports.signals import SIGNALS
 from ..reports.types import MAX_NAME_LENGTH, HitTier, Reason, Signal, Tier
 from .page import Page, PageError
-from .snapshot import Misleading
+from .snapshot import MisleadingFigure
 
 MAX_REPLICAS = 256
 _UNSUPPORTED: tuple[Reason, None] = ("unsupported", None)
@@ -53,7 +53,7 @@ class Reading:
     absent: dict[Signal, tuple[Reason, str | None]] = field(default_factory=dict)
     # The signals that another reading of the same page answers for.
     elsewhere: tuple[Signal, ...] = ()
-    misleading: list[Misleading] = field(default_factory=list)
+    misleading: list[MisleadingFigure] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     def tier(self, name: Tier) -> TierReport:
@@ -68,7 +68,7 @@ class Reading:
     def mislead(self, metric: str, shown: float | None, true: float | None, why: str) -> None:
         """Point out a figure on the page, unless it is missing or happens to be right."""
         if shown is not None and (true is None or abs(shown - true) > 0.001):
-            self.misleading.append(Misleading(metric, shown, true, why))
+            self.misleading.append(MisleadingFigure(metric, shown, true, why))
 
     def mislead_on_hits(self, metric: str, shown: float | None, why: str) -> None:
         self.mislead(metric, shown, self.hit_counts[0].ratio if self.hit_counts else None, why)

@@ -9,7 +9,7 @@ from ..reports import Report
 from ..reports.paths import find, split
 from ..reports.types import Reason, Signal
 from .metrics.samples import buckets_of
-from .snapshot import Misleading, Snapshot, Source
+from .snapshot import MisleadingFigure, Snapshot, Source
 
 TIERS = ("device", "host", "disk", "remote")
 
@@ -54,7 +54,7 @@ class Diagnosis(Struct):
     prefix_cache_backend: str | None
     up: bool
     signals: dict[Signal, Finding]
-    misleading: tuple[Misleading, ...]
+    misleading: tuple[MisleadingFigure, ...]
     warnings: tuple[str, ...]
 
 

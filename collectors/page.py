@@ -16,7 +16,7 @@ _SAMPLE = re.compile(
 _NAMES = re.compile(rf"\n[ \t]*+(?:# TYPE )?({_NAME})")
 
 
-class Sample(NamedTuple):
+class PageSample(NamedTuple):
     name: str
     labels: dict[str, str]
     value: float
@@ -32,12 +32,12 @@ class Page:
     ``names`` has every name on the page, also those whose series were not wanted.
     """
 
-    def __init__(self, series: dict[str, list[Sample]], names: Collection[str], text: str) -> None:
+    def __init__(self, series: dict[str, list[PageSample]], names: Collection[str], text: str) -> None:
         self._series = series
         self.names = names
         self._text = text
 
-    def samples(self, name: str) -> list[Sample]:
+    def samples(self, name: str) -> list[PageSample]:
         return self._series.get(name, [])
 
     def value(self, *names: str) -> float | None:
@@ -86,7 +86,7 @@ class Page:
     def lowest(self, *labels: str) -> "Page":
         """Of each name, only the series that come first by these labels, which hold numbers."""
 
-        def order(sample: Sample) -> list[tuple[int, str]]:
+        def order(sample: PageSample) -> list[tuple[int, str]]:
             return [(len(value := sample.labels.get(label, "")), value) for label in labels]
 
         series = {}
@@ -120,19 +120,21 @@ def parse_page(text: str, wanted: frozenset[str]) -> Page:
         if (sample := _SAMPLE.match(found[1])) is None:
             raise PageError(f"line {text.count(chr(10), 0, found.start()) + 1} is not a valid sample")
         lines.append(sample[0].replace(":", "_", 1) if ":" in found[2] else sample[0])
-    series: dict[str, list[Sample]] = {}
+    series: dict[str, list[PageSample]] = {}
     for parsed in _parse(lines):
         series.setdefault(parsed.name, []).append(parsed)
     return Page(series, {name.replace(":", "_", 1) for name in set(_NAMES.findall(text))}, text)
 
 
-def _parse(lines: Iterable[str]) -> Iterable[Sample]:
+def _parse(lines: Iterable[str]) -> Iterable[PageSample]:
     """Each series once, as a page may have it under both spellings."""
     from prometheus_client.parser import text_string_to_metric_families  # Not before the sidecar is ready.
 
     try:
         families = list(text_string_to_metric_families("\n".join(lines)))
-        samples = [Sample(each.name, each.labels, float(each.value)) for family in families for each in family.samples]
+        samples = [
+            PageSample(each.name, each.labels, float(each.value)) for family in families for each in family.samples
+        ]
     except (ValueError, IndexError, OverflowError):
         raise PageError("one of its samples has malformed labels or a malformed value") from None
     return {(sample.name, *sorted(sample.labels.items())): sample for sample in samples}.values()

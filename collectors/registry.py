@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from prometheus_client import Metric as Family
 from prometheus_client.registry import Collector
 
-from ..common.log_throttle import Troubles
+from ..common.log_throttle import RecurringWarnings
 from ..reports import Report, decode, encode
 from ..reports.reporter import default_source
 from .metrics.render import by_metric
@@ -27,15 +27,15 @@ class ReportCollector(Collector):
     """
 
     def __init__(self, function: Callable[[], Report], source: str | None = None) -> None:
-        self._readers: list[_Reader] = []
-        self._clashes = Troubles(log)
+        self._readers: list[_ReportFunction] = []
+        self._clashes = RecurringWarnings(log)
         self.add(function, source)
 
     def add(self, function: Callable[[], Report], source: str | None = None) -> None:
         """Export a further source. A registry takes one ``ReportCollector``, as a metric may have only one owner."""
         if not callable(function):
             raise TypeError("ReportCollector takes a function: pass engine.report, not engine.report()")
-        self._readers.append(_Reader(function, source))
+        self._readers.append(_ReportFunction(function, source))
 
     def describe(self) -> Iterator[Family]:
         return map(_family, REPORT_METRICS)
@@ -50,12 +50,12 @@ class ReportCollector(Collector):
         return as_families(chain.from_iterable(collect(snapshot) for collect in COLLECTORS.values()))
 
 
-class _Reader:
+class _ReportFunction:
     def __init__(self, function: Callable[[], Report], source: str | None) -> None:
         self._function = function
         self._source = source
         self._last = Source(Report(source=source or default_source()))
-        self._failures, self._warnings = Troubles(log), Troubles(log)
+        self._failures, self._warnings = RecurringWarnings(log), RecurringWarnings(log)
 
     def read(self) -> Source:
         try:

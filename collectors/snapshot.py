@@ -60,7 +60,7 @@ class LayerSamples(Struct, gc=False):
     values: tuple[float, ...]
 
 
-class Misleading(Struct, frozen=True):
+class MisleadingFigure(Struct, frozen=True):
     """A figure on an engine's own page that does not mean what it seems to."""
 
     metric: str
@@ -73,7 +73,7 @@ class Advice(Struct, frozen=True):
     """What is known of a source beyond its report, for people to read."""
 
     fixes: dict[Signal, str] = {}
-    misleading: tuple[Misleading, ...] = ()
+    misleading: tuple[MisleadingFigure, ...] = ()
     warnings: tuple[str, ...] = ()
 
 

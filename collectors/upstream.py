@@ -17,7 +17,7 @@ START_TIME = "process_start_time_seconds"
 FAMILIES = frozenset({START_TIME, *(name for adapter in ADAPTERS for name in adapter.families)})
 
 
-class UnknownEngineError(PageError):
+class UnknownUpstreamError(PageError):
     """A sound page, of no engine that has an adapter."""
 
 
@@ -30,7 +30,7 @@ def detect(page: Page) -> list[Adapter]:
     found = sorted((adapter for adapter in ADAPTERS if adapter.recognises(page)), key=lambda adapter: adapter.companion)
     if not found:
         known = ", ".join(adapter.backend for adapter in ADAPTERS)
-        raise UnknownEngineError(f"it has no metric of {known}; vLLM has none under --disable-log-stats")
+        raise UnknownUpstreamError(f"it has no metric of {known}; vLLM has none under --disable-log-stats")
     return [found[0], *(adapter for adapter in found[1:] if adapter.companion)]
 
 
@@ -60,7 +60,7 @@ class _Chosen:
     distrust: tuple[Reason, str | None] | None = None
 
 
-class History:
+class PageHistory:
     """What one upstream's earlier pages decide: which counters give the hits, and whether those can be trusted."""
 
     def __init__(self, name: str) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 QUIET_SECONDS = 60.0
 
 
-class Throttle:
+class LogThrottle:
     """Logs each kind of warning once a minute at most."""
 
     def __init__(self, log: logging.Logger) -> None:
@@ -25,11 +25,11 @@ class Throttle:
         return True
 
 
-class Troubles:
+class RecurringWarnings:
     """For the engine's own log: each cause is logged only when it begins, and throttled if it comes and goes."""
 
     def __init__(self, log: logging.Logger) -> None:
-        self._throttle = Throttle(log)
+        self._throttle = LogThrottle(log)
         self._ongoing: set[object] = set()
 
     def warn(self, cause: object, message: str, *arguments: object) -> None:

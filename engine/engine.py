@@ -12,18 +12,18 @@ from transformers import Cache
 
 from ..reports.types import Report
 from . import prompt_cache
-from .blocks.store import Store
+from .blocks.store import PageStore
 from .config import BACKENDS, CacheConfig, resolve_backend
 from .errors import CacheError, ConfigError, StorageError, UnsupportedError
-from .hf.cache import Shared, TieredCache
-from .hf.call import Call
+from .hf.cache import EngineContext, TieredCache
+from .hf.call import ForwardCall
 from .hf.fingerprint import Fingerprinter, has_adapters
 from .hf.patch import CACHE_ARGUMENTS
-from .hf.probe import examine
+from .hf.probe import probe_model
 from .interrupts import uninterrupted
 from .requests.admission import Admission
-from .requests.prefix_lookup import Prefixes
-from .telemetry.gpu import GpuWatch
+from .requests.prefix_lookup import PrefixLookup
+from .telemetry.gpu import GpuMonitor
 from .telemetry.report import snapshot
 
 logger = logging.getLogger(__name__)
@@ -38,22 +38,22 @@ class CacheEngine:
     def __init__(self, model: torch.nn.Module, config: CacheConfig | None = None) -> None:
         config = config or CacheConfig()
         self._model: Any = model
-        facts = examine(model, config.block_tokens)
+        facts = probe_model(model, config.block_tokens)
         self._name = str(facts.model.name_or_path or facts.model.config.model_type)
         self._backend = resolve_backend(config, sliding=facts.layout.sliding, adapters=has_adapters(facts.model))
-        self._store = store = Store(config, facts.layout, facts.device)
-        prefixes = Prefixes(store) if BACKENDS[self._backend].reuses else None
+        self._store = store = PageStore(config, facts.layout, facts.device)
+        lookup = PrefixLookup(store) if BACKENDS[self._backend].reuses else None
         chunked = not (config.disable_chunked_prefill or self._backend == "none")
         chunk_tokens = config.prefill_chunk_tokens if chunked else None
-        self._shared = Shared(facts, store, Admission(store), Fingerprinter(facts), prefixes, chunk_tokens)
-        self._gpu = GpuWatch(facts.device)
+        self._shared = EngineContext(facts, store, Admission(store), Fingerprinter(facts), lookup, chunk_tokens)
+        self._gpu = GpuMonitor(facts.device)
         logger.info("prefix cache backend: %s", self._backend)
-        if facts.gathers_because:
+        if facts.gather_reason:
             logger.warning(
                 "the attention of %s cannot be replaced, since %s. The engine gathers one layer at a time, so "
                 "working memory grows with the context",
                 type(facts.model).__name__,
-                facts.gathers_because,
+                facts.gather_reason,
             )
 
     def __enter__(self) -> Self:
@@ -92,7 +92,7 @@ class CacheEngine:
             cache.look_up(call, call.width - 1)
             yield cache
 
-    def _prompt(self, input_ids: torch.Tensor, mask: torch.Tensor | None = None) -> Call:
+    def _prompt(self, input_ids: torch.Tensor, mask: torch.Tensor | None = None) -> ForwardCall:
         ids = isinstance(input_ids, torch.Tensor) and input_ids.dtype in (torch.int32, torch.int64)
         if not ids or input_ids.ndim != 2 or 0 in input_ids.shape:
             raise UnsupportedError("input_ids must be a tensor of token ids, of shape (sequences, tokens), not empty")
@@ -100,7 +100,7 @@ class CacheEngine:
             raise UnsupportedError(f"attention_mask must have the shape of input_ids, {tuple(input_ids.shape)}")
         positions = None if mask is None else mask.long().cumsum(-1) - 1
         arguments = {"input_ids": input_ids, "attention_mask": mask, "position_ids": positions}
-        return Call(arguments, 0, self._shared.facts.config)
+        return ForwardCall(arguments, 0, self._shared.facts.config)
 
     def save_prompt_cache(self, path: str | os.PathLike[str], input_ids: torch.Tensor, *, salt: str = "") -> int:
         """Save the full blocks of one prompt as the new folder ``path``, and return how many tokens they hold."""
@@ -116,57 +116,57 @@ class CacheEngine:
                 cache.look_up(self._prompt(ids), ids.shape[1] - 1)
                 last_only = {"logits_to_keep": 1} if "logits_to_keep" in facts.arguments else {}
                 self._model(ids[:, cache.get_seq_length() :], **last_only, **{facts.cache_argument: cache})
-                with cache.turn():
+                with cache.locked():
                     if cache.batch is None or len(cache.batch.rows[0].tokens) != ids.shape[1]:
                         raise UnsupportedError(
                             "this prompt's KV cannot be reused: the model has dropout on (call model.eval()), or the "
                             "prompt is past the length at which its RoPE rescales"
                         )
-                    prompt_cache.save(Path(path), cache.batch.rows[0], cache.identity.parts, self._store)
+                    prompt_cache.save(Path(path), cache.batch.rows[0], cache.fingerprint.parts, self._store)
         return int(ids.shape[1])
 
     def load_prompt_cache(self, path: str | os.PathLike[str], *, salt: str = "") -> torch.Tensor:
         """Make a saved prefix known, and return its ``input_ids``. Its shards are read when a prompt needs them."""
-        library = self._reusing().library
-        identity = self._shared.fingerprinter.identity()
-        with self._counting_failure(f"cannot load the prompt cache {path}"), self._store.turn():
-            tokens = library.load(Path(path), identity.parts, salt)
+        prompt_caches = self._reusing().prompt_caches
+        fingerprint = self._shared.fingerprinter.fingerprint()
+        with self._counting_failure(f"cannot load the prompt cache {path}"), self._store.locked():
+            tokens = prompt_caches.load(Path(path), fingerprint.parts, salt)
         return torch.tensor([tokens], dtype=torch.long, device=self._shared.facts.device)
 
-    def _reusing(self) -> Prefixes:
+    def _reusing(self) -> PrefixLookup:
         self._store.check_open()
-        if self._shared.prefixes is None:
+        if self._shared.lookup is None:
             raise ConfigError(f"prompt caches need a backend that reuses prefixes, and {self._backend} does not")
-        return self._shared.prefixes
+        return self._shared.lookup
 
     @contextmanager
     def _counting_failure(self, attempt: str) -> Iterator[None]:
         try:
             yield
         except (CacheError, OSError) as error:
-            self._store.ledger.count(None, failures=1)
+            self._store.counters.count(None, failures=1)
             if isinstance(error, CacheError):
                 raise
             raise StorageError(f"{attempt}: {error.strerror}") from None
 
     def flush(self) -> None:
         """Wait for the transfers that run in the background."""
-        with self._store.turn():
+        with self._store.locked():
             self._store.transfers.finish_all()
 
     def report(self) -> Report:
         """A consistent snapshot. Any thread may ask at any time, even after ``close``."""
-        return snapshot(self._store, self._shared.prefixes, self._gpu, model=self._name, backend=self._backend)
+        return snapshot(self._store, self._shared.lookup, self._gpu, model=self._name, backend=self._backend)
 
     @uninterrupted()
     def close(self) -> None:
         """End the open requests, write reusable blocks to the disk tier if there is one, and free the memory."""
-        with self._store.turn():
+        with self._store.locked():
             if self._store.closed:
                 return
             self._store.closed = True
         self._gpu.close()
         for cache in list(self._shared.caches):
             cache.close()
-        with self._store.turn():
+        with self._store.locked():
             self._store.close()

@@ -16,11 +16,11 @@ import torch
 
 from ..common.files import decode_text
 from .blocks.keys import POSITIONS_PART, chain, checksum, raw, root_key
-from .blocks.store import Store
+from .blocks.store import PageStore
 from .errors import StorageError, UnsupportedError
 from .layout.groups import Layout
-from .requests.batch import Row
-from .telemetry.counters import Ledger
+from .requests.batch import BlockTable
+from .telemetry.counters import Counters
 
 logger = logging.getLogger(__name__)
 
@@ -56,11 +56,11 @@ def check_target(path: Path) -> None:
         raise StorageError(f"cannot save a prompt cache as {path}: it exists. Remove it, or choose another name")
 
 
-def save(path: Path, row: Row, identity: Mapping[str, str], store: Store) -> None:
+def save(path: Path, row: BlockTable, fingerprint: Mapping[str, str], store: PageStore) -> None:
     """Write a row's full blocks, so that the folder appears whole or not at all. Needs the store's turn."""
     layout = store.layout
-    keys = chain(root_key(identity), row.tokens, layout.block_tokens)
-    manifest = _Manifest("kvgauge-prompt-cache", FORMAT_VERSION, dict(identity), row.tokens, {})
+    keys = chain(root_key(fingerprint), row.tokens, layout.block_tokens)
+    manifest = _Manifest("kvgauge-prompt-cache", FORMAT_VERSION, dict(fingerprint), row.tokens, {})
     pages, per_shard = row.held()[::-1], max(1, _SHARD_BYTES // layout.page_bytes)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(prefix=f".{path.name}.", dir=path.parent))
@@ -81,7 +81,7 @@ def save(path: Path, row: Row, identity: Mapping[str, str], store: Store) -> Non
         draft.replace(path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    store.ledger.count_total(prompt_cache_saves=1, prompt_cache_bytes=len(pages) * layout.page_bytes)
+    store.counters.count_total(prompt_cache_saves=1, prompt_cache_bytes=len(pages) * layout.page_bytes)
 
 
 def _write(path: Path, data: bytes) -> None:
@@ -99,17 +99,19 @@ class _Shard:
     bad: bool = False
 
 
-class Library:
+class LoadedPromptCaches:
     """The pages of loaded prompt caches. A shard is read when a prompt first needs it."""
 
-    def __init__(self, layout: Layout, ledger: Ledger) -> None:
-        self._layout, self._ledger = layout, ledger
+    def __init__(self, layout: Layout, counters: Counters) -> None:
+        self._layout, self._counters = layout, counters
         self._pages: dict[tuple[bytes, int], tuple[_Shard, int, bytes]] = {}
 
-    def load(self, path: Path, identity: Mapping[str, str], salt: str) -> list[int]:
+    def load(self, path: Path, fingerprint: Mapping[str, str], salt: str) -> list[int]:
         """Take in a manifest, and return its tokens."""
         layout, manifest = self._layout, _read_manifest(path)
-        if manifest.model != identity and manifest.model == {p: v for p, v in identity.items() if p != POSITIONS_PART}:
+        if manifest.model != fingerprint and manifest.model == {
+            p: v for p, v in fingerprint.items() if p != POSITIONS_PART
+        }:
             logger.warning(
                 "the prompt cache %s was saved by a kvgauge that could store wrong positions for this model. Its "
                 "tokens will be computed again: save it anew to reuse them",
@@ -117,9 +119,9 @@ class Library:
             )
             return manifest.tokens
         if differences := [
-            f"{part} ({manifest.model.get(part, 'unset')} there, {identity.get(part, 'unset')} here)"
-            for part in sorted({*manifest.model, *identity})
-            if manifest.model.get(part) != identity.get(part)
+            f"{part} ({manifest.model.get(part, 'unset')} there, {fingerprint.get(part, 'unset')} here)"
+            for part in sorted({*manifest.model, *fingerprint})
+            if manifest.model.get(part) != fingerprint.get(part)
         ]:
             raise UnsupportedError(
                 f"the prompt cache {path} was made for another model or layout. It differs in {'; '.join(differences)}"
@@ -128,7 +130,7 @@ class Library:
         if lost := [shard.path for shard in shards if not shard.path.is_file()]:
             raise StorageError(f"{lost[0]} is missing: copy the whole prompt cache, or save it again")
         shard_of = {name: shard for shard in shards for name in shard.checksums}
-        plain, salted = (chain(root_key(identity, s), manifest.tokens, layout.block_tokens) for s in ("", salt))
+        plain, salted = (chain(root_key(fingerprint, s), manifest.tokens, layout.block_tokens) for s in ("", salt))
         pages = {
             (salted[index], g): (shard, index, key)
             for index, key in enumerate(plain)
@@ -136,7 +138,7 @@ class Library:
             if (shard := shard_of.get(_tensor_name(index, group.layers[0])))
         }
         self._pages |= pages
-        self._ledger.count_total(prompt_cache_loads=1, prompt_cache_bytes=len(pages) * layout.page_bytes)
+        self._counters.count_total(prompt_cache_loads=1, prompt_cache_bytes=len(pages) * layout.page_bytes)
         return manifest.tokens
 
     def has(self, key: bytes, group: int) -> bool:
@@ -155,13 +157,13 @@ class Library:
                         raise ValueError(f"{name} does not match its checksum")
                     place.copy_(block)
         except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
-            self._ledger.count(group, failures=1)
+            self._counters.count(group, failures=1)
             # safetensors and torch raise these when they cannot open or map a file, whatever the cause.
             if isinstance(error, OSError | RuntimeError) and shard.path.is_file():
                 raise StorageError(f"cannot read {shard.path}: {error}") from None
             shard.bad = True
             raise StorageError(f"{shard.path} is damaged: {error}") from None
-        self._ledger.count_total(imported_buffered_shards=int(not shard.imported))
+        self._counters.count_total(imported_buffered_shards=int(not shard.imported))
         shard.imported = True
 
 

@@ -16,14 +16,14 @@ from ..common.nvml import GpuReader
 from ..reports import GpuReport
 from ..reports.types import Reason
 from .http.addresses import address_of, bind, is_local, release
-from .http.auth import Access
+from .http.auth import WebAuth
 from .http.listener import Listener
 from .routes.metrics import collect_process, own_version
-from .routes.push import PushApi
-from .routes.web import Pages
-from .sources.pushed import Store
-from .sources.single_flight import Shared
-from .sources.targets import Engines, EngineSettings
+from .routes.push import PushRoutes
+from .routes.web import WebRoutes
+from .sources.pushed import PushedReports
+from .sources.single_flight import SingleFlight
+from .sources.targets import TargetSet, UpstreamSettings
 
 NVML_WAIT = 0.6
 
@@ -31,7 +31,7 @@ log = logging.getLogger("kvgauge")
 
 
 @dataclass(frozen=True)
-class Settings(EngineSettings):
+class Settings(UpstreamSettings):
     """The flags of ``kvgauge serve``, which has their defaults and their meaning."""
 
     web_listen_address: Sequence[str]
@@ -56,24 +56,24 @@ class Sidecar:
         upstreams = {name for name, _ in settings.upstream}
         if both := upstreams.intersection(settings.push_expect):
             raise ValueError(f"{min(both)!r} is an --upstream, which is always expected: drop it from --push.expect")
-        self._engines = Engines(settings)
-        self._store = Store(settings.push_ttl, settings.push_max_sources, settings.push_expect)
-        self._push = PushApi(self._store, settings.push_max_body_size, upstreams, settings.push_token_file)
-        self._access = Access(settings.web_config_file)
+        self._targets = TargetSet(settings)
+        self._store = PushedReports(settings.push_ttl, settings.push_max_sources, settings.push_expect)
+        self._push = PushRoutes(self._store, settings.push_max_body_size, upstreams, settings.push_token_file)
+        self._auth = WebAuth(settings.web_config_file)
         self._gpus = GpuReader()
-        self._gpu_reading: Shared[dict[str, dict[str, Any]]] = Shared()
+        self._gpu_reading: SingleFlight[dict[str, dict[str, Any]]] = SingleFlight()
 
         collectors = {
             **COLLECTORS,
             "push": self._push.collect,
-            "events": self._engines.collect,
+            "events": self._targets.collect,
             "process": collect_process,
         }
         if not settings.collector_layers:
             del collectors["layers"]
         if not settings.collector_nvml:
             del collectors["nvml"]
-        self._pages = Pages(self._snapshot, collectors, settings.web_telemetry_path)
+        self._web = WebRoutes(self._snapshot, collectors, settings.web_telemetry_path)
 
         with contextlib.ExitStack() as bound:
             self._web_sockets = []
@@ -90,12 +90,12 @@ class Sidecar:
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        pages = self._pages.application()
-        pages.middlewares.append(self._access.guard)
+        pages = self._web.application()
+        pages.middlewares.append(self._auth.guard)
         with self._bound:
             async with (
-                self._engines.running(),
-                Listener(pages, self._access.tls).serving(self._web_sockets),
+                self._targets.running(),
+                Listener(pages, self._auth.tls).serving(self._web_sockets),
                 Listener(self._push.application()).serving([self._push_socket]),
             ):
                 self._announce()
@@ -120,13 +120,13 @@ class Sidecar:
             return
         log.info("stopping after the next scrape, or in %gs", limit)
         self._store.keep_finals()
-        waits = [asyncio.create_task(self._pages.next_scrape()), asyncio.create_task(stop.wait())]
+        waits = [asyncio.create_task(self._web.next_scrape()), asyncio.create_task(stop.wait())]
         await asyncio.wait(waits, timeout=limit, return_when=asyncio.FIRST_COMPLETED)
         for wait in waits:
             wait.cancel()
 
     async def _snapshot(self, scrape_timeout: float | None) -> Snapshot:
-        gpus, upstreams = await asyncio.gather(self._own_gpus(), self._engines.sources(scrape_timeout))
+        gpus, upstreams = await asyncio.gather(self._own_gpus(), self._targets.sources(scrape_timeout))
         sources = upstreams + self._store.sources()
         return Snapshot(sorted(sources, key=lambda each: (each.report.source, each.report.dp_rank or "")), gpus)
 

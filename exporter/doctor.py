@@ -11,11 +11,11 @@ from ..collectors.diagnosis import Diagnosis, diagnose
 from ..collectors.page import PageError
 from ..collectors.sidecar_page import is_sidecar, read_sidecar_page
 from ..collectors.snapshot import Snapshot
-from ..collectors.upstream import History, parse
+from ..collectors.upstream import PageHistory, parse
 from ..common.files import read_text
 from .routes.web import STATUS_API
-from .sources.fetch import Body, Client, FetchError, open_session, shown
-from .sources.target import Upstream, parse_body
+from .sources.fetch import FetchedBody, FetchError, UpstreamClient, open_session, without_secrets
+from .sources.target import Target, parse_body
 
 SOURCE = "engine"
 # TensorRT-LLM's first: reading its /metrics would take the statistics away from their real reader.
@@ -27,40 +27,42 @@ class _Status(msgspec.Struct):
     sources: list[Diagnosis]
 
 
-def examine_file(path: Path) -> list[Diagnosis]:
-    """Raises ``ValueError`` with a message for the user, as ``examine_url`` does."""
+def diagnose_file(path: Path) -> list[Diagnosis]:
+    """Raises ``ValueError`` with a message for the user, as ``diagnose_url`` does."""
     text = read_text(path)
     try:
         page = parse(text)
         return _diagnoses(
-            read_sidecar_page(text) if is_sidecar(page) else Snapshot(History(SOURCE).sources(page, {}, None))
+            read_sidecar_page(text) if is_sidecar(page) else Snapshot(PageHistory(SOURCE).sources(page, {}, None))
         )
     except PageError as error:
         raise ValueError(f"cannot read {path}: {error}") from None
 
 
-async def examine_url(url: URL, timeout: float, token_file: Path | None, ca_file: Path | None) -> list[Diagnosis]:
+async def diagnose_url(url: URL, timeout: float, token_file: Path | None, ca_file: Path | None) -> list[Diagnosis]:
     """``url`` is a metrics page, or just the server's address."""
     candidates = [url / path for path in _PAGES] if url.path in ("", "/") else [url]
     async with open_session() as session:
         try:
             async with asyncio.timeout(timeout):
                 client, body = await _find_page(
-                    session, [Client(each, _MAX_SIZE, token_file, ca_file) for each in candidates]
+                    session, [UpstreamClient(each, _MAX_SIZE, token_file, ca_file) for each in candidates]
                 )
             if is_sidecar(parse_body(body)):
                 return await _ask_sidecar(session, client, timeout) or _diagnoses(read_sidecar_page(body.text))
         except TimeoutError:
-            raise ValueError(f"cannot read {shown(url)}: it did not answer within {timeout:g}s") from None
+            raise ValueError(f"cannot read {without_secrets(url)}: it did not answer within {timeout:g}s") from None
         except (FetchError, PageError) as error:
-            raise ValueError(f"cannot read {shown(url)}: {error}") from None
-        sources = await Upstream(SOURCE, client, timeout).sources(session)
+            raise ValueError(f"cannot read {without_secrets(url)}: {error}") from None
+        sources = await Target(SOURCE, client, timeout).sources(session)
     if sources[0].down:
         raise ValueError(sources[0].advice.warnings[0])
     return _diagnoses(Snapshot(sources))
 
 
-async def _find_page(session: aiohttp.ClientSession, clients: list[Client]) -> tuple[Client, Body]:
+async def _find_page(
+    session: aiohttp.ClientSession, clients: list[UpstreamClient]
+) -> tuple[UpstreamClient, FetchedBody]:
     *guesses, last = clients
     for client in guesses:
         try:
@@ -72,7 +74,9 @@ async def _find_page(session: aiohttp.ClientSession, clients: list[Client]) -> t
     return last, await last.get(session, last.url)
 
 
-async def _ask_sidecar(session: aiohttp.ClientSession, client: Client, timeout: float) -> list[Diagnosis] | None:
+async def _ask_sidecar(
+    session: aiohttp.ClientSession, client: UpstreamClient, timeout: float
+) -> list[Diagnosis] | None:
     """Its own diagnosis has what its page has not: the fixes, and its engines' misleading figures."""
     try:
         async with asyncio.timeout(timeout):

@@ -8,7 +8,7 @@ import msgspec
 from ..common.files import decode_text, encoding_of
 from .errors import ReportError, ReportTooLargeError
 from .layers import fold_layers
-from .lenient_decode import Salvage, check_row_count
+from .lenient_decode import LenientDecoder, check_row_count
 from .signals import signal_of
 from .types import Report
 
@@ -39,9 +39,9 @@ def decode(body: bytes, format: Format = "json") -> Decoded:
         raise ReportError("the body is gzip: send it with Content-Encoding: gzip")
     if format == "msgpack" and body.startswith(b"{"):
         raise ReportError("the body is not MessagePack; if it is JSON, send it as application/json")
-    salvage = Salvage(msgspec.json.Decoder if format == "json" else msgspec.msgpack.Decoder)
+    decoder = LenientDecoder(msgspec.json.Decoder if format == "json" else msgspec.msgpack.Decoder)
     try:
-        report = salvage.read(_as_utf8(body) if format == "json" else body)
+        report = decoder.read(_as_utf8(body) if format == "json" else body)
     except ReportError:
         raise
     except RecursionError:
@@ -60,9 +60,9 @@ def decode(body: bytes, format: Format = "json") -> Decoded:
     if report.residency and report.residency.per_layer:
         _check_rows(report.residency.per_layer)
         fold_layers(report.residency)
-    for signal in filter(None, map(signal_of, salvage.invalid_paths)):
+    for signal in filter(None, map(signal_of, decoder.invalid_paths)):
         report.absent = {**(report.absent or {}), signal: "invalid"}
-    return Decoded(report, salvage.warnings())
+    return Decoded(report, decoder.warnings())
 
 
 def _plain_number(value: Any) -> Any:

@@ -94,7 +94,7 @@ def _child(path: str, key: str) -> str:
     return f"{path}.{_shown(key)}" if path else _shown(key)
 
 
-class Salvage:
+class LenientDecoder:
     """One reading of one body."""
 
     def __init__(self, make_decoder: Callable[..., Any]) -> None:

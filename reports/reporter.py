@@ -14,7 +14,7 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from ..common.log_throttle import Troubles
+from ..common.log_throttle import RecurringWarnings
 from .codec import encode
 from .transport import RefusedError, Transport
 from .types import Report
@@ -67,7 +67,7 @@ class Reporter:
         self._interval = interval
         self._run = uuid.uuid4().hex[:16]
         self._sequence = itertools.count()
-        self._failures, self._warnings = Troubles(log), Troubles(log)
+        self._failures, self._warnings = RecurringWarnings(log), RecurringWarnings(log)
         self._final = False
         self._pid = os.getpid()
         self._closing = threading.Event()

@@ -18,9 +18,9 @@ from kvgauge.cli.serve import serve
 from tests.support.certificates import Authority
 from tests.support.events import Publisher, batch, stored, vllm_page
 from tests.support.processes import free_port
-from tests.support.sidecar import Sidecar
+from tests.support.sidecar import SidecarProcess
 from tests.support.tools import KVGAUGE, ROOT, data, tool
-from tests.support.upstream import FakeEngine
+from tests.support.upstream import FakeUpstream
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 PATH = os.pathsep.join([str(Path(KVGAUGE).parent), os.environ["PATH"]])
@@ -74,7 +74,7 @@ def test_the_queries_parse_and_name_real_metrics():
 def test_each_way_to_send_a_report():
     page, node = "docs/reports.md", Path(playwright.__file__).parent / "driver/node"
     [pushing, in_process], [curl], [script] = (blocks(page, language) for language in ("python", "sh", "js"))
-    with Sidecar() as sidecar:
+    with SidecarProcess() as sidecar:
         for command in (shlex.join([sys.executable, "-c", pushing]), curl, shlex.join([str(node), "-e", script])):
             shell(command.replace("http://127.0.0.1:19841", sidecar.push_url))
         found = sidecar.scrape()
@@ -93,9 +93,9 @@ def test_the_sidecars_manual(tmp_path):
     authority.issue("tls")
     authority.issue("client")
     plain, guarded = serve_flags("docs/serve.md")
-    with Sidecar(*plain) as sidecar:
+    with SidecarProcess(*plain) as sidecar:
         assert sidecar.scrape().by("source", "kvcache_source_up") == {"engine": 0}
-    with Sidecar(*guarded, cwd=tmp_path) as sidecar:
+    with SidecarProcess(*guarded, cwd=tmp_path) as sidecar:
         assert sidecar.push({"source": "a"}).status == 401
         curl = f"curl -s --cacert ca.crt -u prometheus:secret https://{sidecar.address}/metrics"
         assert "certificate is required" in shell(curl, cwd=tmp_path)
@@ -104,9 +104,9 @@ def test_the_sidecars_manual(tmp_path):
 
 @pytest.mark.parametrize("page", ["README.md", "docs/upstreams.md"])
 def test_the_line_for_vllm(page):
-    with FakeEngine().show("vllm-0.32.0", "5-after-pressure") as engine:
+    with FakeUpstream().show("vllm-0.32.0", "5-after-pressure") as engine:
         [flags] = serve_flags(page, engine.base)
-        with Sidecar(*flags) as sidecar:
+        with SidecarProcess(*flags) as sidecar:
             assert sidecar.scrape().value("kvcache_prefix_query_tokens_total", source="main") == 9075
         for line in re.findall(r"kvgauge doctor .*", "".join(blocks(page, "sh"))):
             assert "39.1% of 9,075 tokens" in shell(line.replace("http://localhost:8000", engine.base))
@@ -115,13 +115,16 @@ def test_the_line_for_vllm(page):
 def test_the_settings_for_kv_events_fit_each_other():
     config, address = json.loads(blocks("docs/forecast.md", "json")[0]), f"tcp://127.0.0.1:{free_port()}"
     with contextlib.ExitStack() as stack:
-        engine, publisher = stack.enter_context(FakeEngine(vllm_page())), stack.enter_context(Publisher(address, True))
+        engine, publisher = (
+            stack.enter_context(FakeUpstream(vllm_page())),
+            stack.enter_context(Publisher(address, True)),
+        )
         [flags] = serve_flags("docs/forecast.md", engine.base)
         moved = {f"main={config['endpoint']}": f"main={address}"}
         moved[f"main={config['replay_endpoint']}"] = f"main={publisher.replay}"
         assert set(moved) <= set(flags)
         publisher.history.append(batch(0, stored(1, 2)))
-        sidecar = stack.enter_context(Sidecar(*(moved.get(flag, flag) for flag in flags)))
+        sidecar = stack.enter_context(SidecarProcess(*(moved.get(flag, flag) for flag in flags)))
         publisher.wait_for_subscriber()
         publisher.send(batch(1, stored(3)))
         sidecar.wait_until(lambda: sidecar.scrape().value("kvcache_tier_resident_ratio") == 0.03)

@@ -11,13 +11,13 @@ import msgspec
 from kvgauge.cli import main
 from kvgauge.collectors.diagnosis import Diagnosis
 from kvgauge.collectors.metrics import table
-from kvgauge.exporter.routes.push import PushApi
-from kvgauge.exporter.routes.web import Pages
-from kvgauge.exporter.sources.pushed import Store
+from kvgauge.exporter.routes.push import PushRoutes
+from kvgauge.exporter.routes.web import WebRoutes
+from kvgauge.exporter.sources.pushed import PushedReports
 from kvgauge.reports import Report
 from tests.dashboards.support import RULES
 from tests.support.tools import ROOT, run
-from tests.support.web import Page
+from tests.support.web import Scrape
 
 PROMISED = ROOT / "tests/surface.txt"
 FIXED_LABELS = {"tier", "kind", "state", "operation", "phase", "scale", "reason", "le"}
@@ -25,7 +25,7 @@ FIXED_LABELS = {"tier", "kind", "state", "operation", "phase", "scale", "reason"
 
 def metrics():
     """From the golden scrape, which has every field of a report, and from the table for the exporter's own."""
-    for sample in Page((ROOT / "tests/exporter/golden.prom").read_text()).samples:
+    for sample in Scrape((ROOT / "tests/exporter/golden.prom").read_text()).samples:
         labels = [
             f'{name}="{value}"' if name in FIXED_LABELS else name for name, value in sorted(sample.labels.items())
         ]
@@ -50,7 +50,7 @@ def flags():
 
 
 def routes():
-    listeners = {"web": Pages(None, {}, "/metrics"), "push": PushApi(Store(1, 1), 1, (), None)}
+    listeners = {"web": WebRoutes(None, {}, "/metrics"), "push": PushRoutes(PushedReports(1, 1), 1, (), None)}
     for name, listener in listeners.items():
         for route in listener.application().router.routes():
             if route.method not in ("HEAD", "*"):

@@ -27,12 +27,12 @@ def demo(model: str, tiny: bool, duration: float, push: str | None, source: str)
         signal.signal(number, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         click.echo(f"Loading {'a small random model' if tiny else model} ...")
-        from .chats import load_speaker
+        from .chats import load_chat_model
         from .run import run_chats
 
-        speaker = load_speaker(None if tiny else model)
+        chat_model = load_chat_model(None if tiny else model)
         page = None
         if push is None:
             page, push = stack.enter_context(local_sidecar())
             click.echo(f"Status page: {page}/\nMetrics:     {page}/metrics")
-        run_chats(speaker, duration, push, source, page)
+        run_chats(chat_model, duration, push, source, page)

@@ -40,7 +40,7 @@ _QUESTIONS = (
 
 
 @dataclass(frozen=True)
-class Speaker:
+class ChatModel:
     """A model, and how its conversations become token ids and back."""
 
     model: Any
@@ -48,10 +48,10 @@ class Speaker:
     decode: Callable[[list[int]], str]
 
 
-def load_speaker(name: str | None) -> Speaker:
+def load_chat_model(name: str | None) -> ChatModel:
     """The named model, or for ``None`` a small random one."""
     if name is None:
-        return _tiny_speaker()
+        return _tiny_chat_model()
     try:
         model, tokenizer = load_model(name)
     except click.ClickException as error:
@@ -66,10 +66,10 @@ def load_speaker(name: str | None) -> Speaker:
             text = _transcript(messages)
         return list(tokenizer.encode(text, add_special_tokens=False))
 
-    return Speaker(model, encode, lambda ids: str(tokenizer.decode(ids, skip_special_tokens=True)))
+    return ChatModel(model, encode, lambda ids: str(tokenizer.decode(ids, skip_special_tokens=True)))
 
 
-def _tiny_speaker() -> Speaker:
+def _tiny_chat_model() -> ChatModel:
     torch.manual_seed(0)
     sizes = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4}
     config = transformers.AutoConfig.for_model("llama", num_attention_heads=4, name_or_path="tiny-random", **sizes)
@@ -79,7 +79,7 @@ def _tiny_speaker() -> Speaker:
         return [zlib.crc32(word.encode()) % config.vocab_size for word in _transcript(messages).split()]
 
     model = model.eval().to("cuda" if torch.cuda.is_available() else "cpu")
-    return Speaker(model, encode, lambda ids: " ".join(map(str, ids)))
+    return ChatModel(model, encode, lambda ids: " ".join(map(str, ids)))
 
 
 def _transcript(messages: Messages) -> str:

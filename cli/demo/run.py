@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from ...engine import CacheConfig, CacheEngine
 from ...reports import Report, Reporter
-from .chats import Speaker, turns
-from .view import View
+from .chats import ChatModel, turns
+from .view import TerminalView
 
 BLOCK_TOKENS = 16
 NEW_TOKENS = 24
@@ -23,15 +23,15 @@ TIER_TOKENS = {"device": 384, "host": 384, "disk": 2048}
 SECOND_SOURCE_EVERY = 4
 
 
-def run_chats(speaker: Speaker, duration: float, push: str, source: str, page: str | None) -> None:
-    token_bytes = _token_bytes(speaker.model)
+def run_chats(chat_model: ChatModel, duration: float, push: str, source: str, page: str | None) -> None:
+    token_bytes = _token_bytes(chat_model.model)
     device, host, disk = (tokens * token_bytes for tokens in TIER_TOKENS.values())
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="kvgauge-demo-"))
         small = CacheConfig(device_budget=device, host_budget=host, block_tokens=BLOCK_TOKENS)
         try:
             main, second = (
-                stack.enter_context(CacheEngine(speaker.model, config))
+                stack.enter_context(CacheEngine(chat_model.model, config))
                 for config in (dataclasses.replace(small, disk_budget=disk, disk_path=folder), small)
             )
             sources = {source: main.report, f"{source}-without-usage": lambda: _without_usage(second.report())}
@@ -40,16 +40,16 @@ def run_chats(speaker: Speaker, duration: float, push: str, source: str, page: s
         except ValueError as error:
             raise click.ClickException(str(error)) from None
 
-        view = stack.enter_context(View(sources, duration, page))
+        view = stack.enter_context(TerminalView(sources, duration, page))
         started = time.monotonic()
         for number, messages in turns():
             engine = main if number % SECOND_SOURCE_EVERY else second
-            prompt = torch.tensor([speaker.encode(messages)], device=speaker.model.device)
+            prompt = torch.tensor([chat_model.encode(messages)], device=chat_model.model.device)
             began = time.monotonic()
             output = engine.generate(
                 prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=NEW_TOKENS, do_sample=False
             )
-            answer = speaker.decode(output[0, prompt.shape[1] :].tolist()).strip()
+            answer = chat_model.decode(output[0, prompt.shape[1] :].tolist()).strip()
             view.turn(number, messages[-1]["content"], answer)
             messages.append({"role": "assistant", "content": answer})
             if duration and time.monotonic() - started >= duration:

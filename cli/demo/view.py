@@ -18,7 +18,7 @@ from ...reports import Report
 _LOG_EVERY = 30.0
 
 
-class View:
+class TerminalView:
     def __init__(self, sources: Mapping[str, Callable[[], Report]], duration: float, page: str | None) -> None:
         self._sources = sources
         self._duration = duration

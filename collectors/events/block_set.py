@@ -27,7 +27,7 @@ def tier_of(medium: str, locality: str | None) -> Tier | None:
     return "remote" if tier == "disk" and (locality or "").lower() == "remote" else tier
 
 
-class Traffic:
+class TierCounters:
     """One tier's counters. They outlive gaps, clears and engine restarts."""
 
     def __init__(self) -> None:
@@ -46,7 +46,7 @@ class Traffic:
         return Histogram(buckets=buckets, count=sum(self._lifetimes), sum=self._seconds)
 
 
-class Pool:
+class BlockSet:
     """When each block was stored. With ``counts_copies``, a block stored twice is there until it is removed twice."""
 
     def __init__(self, tier: Tier | None, counts_copies: bool) -> None:
@@ -75,7 +75,7 @@ class Pool:
                 self._copies[key] += 1
                 self._spare += 1
 
-    def remove(self, keys: list[int], time: float, traffic: Traffic | None) -> list[int]:
+    def remove(self, keys: list[int], time: float, traffic: TierCounters | None) -> list[int]:
         """Returns the blocks that are now gone, with those that were stored before tracking began."""
         if self._spare:
             keys = [key for key in keys if key not in self._copies or not self._remove_copy(key)]

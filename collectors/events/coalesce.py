@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from .block_set import Pool
+from .block_set import BlockSet
 from .wire import Cleared, Unreadable
 
 # Work is handed back to the event loop after about this many blocks.
@@ -13,27 +13,27 @@ SLICE = 2048
 class Change:
     """Several events' removals from one pool, and then their stores."""
 
-    pool: Pool
+    pool: BlockSet
     removed: list[int] = field(default_factory=list)
     stored: list[int] = field(default_factory=list)
     distinct_stored: set[int] = field(default_factory=set)
 
 
-class Plan:
+class CoalescedBatch:
     """A batch's steps. Events join their pool's last change, wherever that gives what they would in their order."""
 
     def __init__(self) -> None:
         self.steps: list[Change | Cleared | Unreadable] = []
-        self._open: dict[Pool, Change] = {}
+        self._open: dict[BlockSet, Change] = {}
 
-    def store(self, pool: Pool, keys: list[int]) -> None:
+    def store(self, pool: BlockSet, keys: list[int]) -> None:
         change = self._open.get(pool)
         if change is None or len(change.stored) + len(keys) > SLICE:
             change = self._begin(pool)
         change.stored += keys
         change.distinct_stored.update(keys)
 
-    def remove(self, pool: Pool, keys: list[int]) -> None:
+    def remove(self, pool: BlockSet, keys: list[int]) -> None:
         change = self._open.get(pool)
         if change is None or len(change.removed) + len(keys) > SLICE or not change.distinct_stored.isdisjoint(keys):
             change = self._begin(pool)
@@ -43,13 +43,13 @@ class Plan:
         self._end(*self._open)
         self.steps.append(event)
 
-    def _begin(self, pool: Pool) -> Change:
+    def _begin(self, pool: BlockSet) -> Change:
         self._end(pool)
         change = self._open[pool] = Change(pool)
         self.steps.append(change)
         return change
 
-    def _end(self, *pools: Pool) -> None:
+    def _end(self, *pools: BlockSet) -> None:
         for pool in pools:
             if change := self._open.pop(pool, None):
                 change.distinct_stored.clear()

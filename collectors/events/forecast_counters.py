@@ -8,7 +8,7 @@ from ...reports.types import Scale
 from .tracker import Tracker
 
 
-class Counters(NamedTuple):
+class UpstreamCounts(NamedTuple):
     """From the engine's page. ``reloaded`` is the hits that did not come from the device."""
 
     queries: int = 0
@@ -17,13 +17,13 @@ class Counters(NamedTuple):
     preemptions: int = 0
 
 
-class Outlook:
+class ForecastCounters:
     """The time between two pages counts only if the events covered all of it; else both counters stand still."""
 
     def __init__(self) -> None:
         self._queries = 0
         self._hits = dict.fromkeys(SCALES, 0.0)
-        self._last: Counters | None = None
+        self._last: UpstreamCounts | None = None
         self._epoch: int | None = 0
         self._preempted = 0
         self._none_waited = False
@@ -32,13 +32,13 @@ class Outlook:
         return self._last is not None and self._epoch == tracker.epoch
 
     def engine_restarted(self) -> None:
-        self._last, self._preempted = Counters(), 0
+        self._last, self._preempted = UpstreamCounts(), 0
 
-    def advance(self, tracker: Tracker, now: Counters, waiting: int | None, following: bool) -> None:
+    def advance(self, tracker: Tracker, now: UpstreamCounts, waiting: int | None, following: bool) -> None:
         last, self._last = self._last, now
         # If the engine had looked nothing up at the last page, even a replay of its whole life lies since then.
         covered = self._epoch == tracker.epoch or (last is not None and not last.queries and tracker.from_origin)
-        since = Counters(*(max(new - old, 0) for new, old in zip(now, last or Counters(), strict=True)))
+        since = UpstreamCounts(*(max(new - old, 0) for new, old in zip(now, last or UpstreamCounts(), strict=True)))
         self._epoch = tracker.epoch if following or tracker.next is None else None
 
         self._preempted += since.preemptions

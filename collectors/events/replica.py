@@ -3,7 +3,7 @@
 from ...forecast.evictions import SCALES
 from ...reports.types import Reason, Tier
 from ..adapter import Reading
-from .forecast_counters import Counters, Outlook
+from .forecast_counters import ForecastCounters, UpstreamCounts
 from .tracker import Tracker
 
 # After a gap, a tier counts as known again once the blocks stored since fill all but this share of it.
@@ -25,7 +25,7 @@ class Replica:
         self.connected = False
         self.can_replay = False
         self.catching_up = False
-        self._outlook = Outlook()
+        self._forecast = ForecastCounters()
         self._restarts: int | None = None
         # The tracker's run and place, and the engine's lookups, at the last page.
         self._seen: tuple[int, int | None, int | None] = (0, None, None)
@@ -40,13 +40,13 @@ class Replica:
     def needs_page(self) -> bool:
         """The forecast starts from a page, and should not have to wait for a scrape to get one."""
         could_forecast = self._seen[2] is not None and self.tracker.knows("device") and not self._silent
-        return could_forecast and not self._outlook.in_step(self.tracker)
+        return could_forecast and not self._forecast.in_step(self.tracker)
 
     def join(self, backend: str, reading: Reading, restarts: int) -> None:
         tracker, queries = self.tracker, reading.prefix_cache.query_tokens
         runs, position, queries_before = self._seen
         if self.joined and restarts != self._restarts:
-            self._outlook.engine_restarted()
+            self._forecast.engine_restarted()
             if tracker.runs == runs:  # An engine that comes back idle sends nothing to say so.
                 tracker.rewind()
         if self.connected or (tracker.runs, tracker.next) != (runs, position):
@@ -133,8 +133,8 @@ class Replica:
         reloaded = sum(
             tokens for tier, tokens in cache.hit_tokens.items() if tier != "device" and "device" in cache.hit_tokens
         )
-        now = Counters(cache.query_tokens, hits, reloaded, reading.schedule.preemptions or 0)
-        self._outlook.advance(tracker, now, reading.schedule.waiting_seqs, following)
+        now = UpstreamCounts(cache.query_tokens, hits, reloaded, reading.schedule.preemptions or 0)
+        self._forecast.advance(tracker, now, reading.schedule.waiting_seqs, following)
 
         room = tracker.max_blocks - sum(len(pool.blocks) for pool in tracker.pools.values())
         if tracker.grouped or reading.hybrid:
@@ -144,7 +144,7 @@ class Replica:
         elif cache.query_tokens and not (self._heard or self.connected):
             reading.absent["forecast"] = self._why_nothing(cache.query_tokens)
         elif scales := [scale for scale in SCALES if scale * tracker.capacity <= room]:
-            reading.forecast = self._outlook.report(scales)
+            reading.forecast = self._forecast.report(scales)
             if cache.query_tokens and not following:
                 reading.warnings.append(_PAUSED)
         else:

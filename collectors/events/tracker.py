@@ -5,8 +5,8 @@ from itertools import filterfalse
 
 from ...forecast.evictions import SCALES, EvictedBlocks
 from ...reports.types import Tier
-from .block_set import Pool, Traffic, tier_of
-from .coalesce import SLICE, Change, Plan
+from .block_set import BlockSet, TierCounters, tier_of
+from .coalesce import SLICE, Change, CoalescedBatch
 from .wire import Cleared, Hash, Message, Removed, Stored, Unreadable
 
 MAX_POOLS = 16
@@ -26,9 +26,9 @@ class Tracker:
 
     def __init__(self, max_blocks: int) -> None:
         self.max_blocks = max_blocks
-        self.device = Pool("device", counts_copies=True)
-        self.pools: dict[tuple[str, str | None, str | None], Pool] = {}
-        self.traffic: dict[Tier | None, Traffic] = {"device": Traffic()}
+        self.device = BlockSet("device", counts_copies=True)
+        self.pools: dict[tuple[str, str | None, str | None], BlockSet] = {}
+        self.traffic: dict[Tier | None, TierCounters] = {"device": TierCounters()}
         self.evicted = EvictedBlocks()
         self.grouped = False
         self.overflowed = False
@@ -89,10 +89,10 @@ class Tracker:
         self._counted_to = max(self._counted_to, self.next)
 
         # Depths are those from before the batch, so all of it is weighed before any of it takes effect.
-        plan = Plan()
-        yield from self._weigh(message, plan)
+        coalesced = CoalescedBatch()
+        yield from self._coalesce(message, coalesced)
         done = 0
-        for step in plan.steps:
+        for step in coalesced.steps:
             if self.next is None:  # Between two slices, a page showed that the engine has restarted.
                 return
             if isinstance(step, Change):
@@ -108,18 +108,18 @@ class Tracker:
                 done = 0
                 yield
 
-    def _weigh(self, message: Message, plan: Plan) -> Iterator[None]:
+    def _coalesce(self, message: Message, coalesced: CoalescedBatch) -> Iterator[None]:
         done = 0
         for event in message.events():
             if (done := done + _OVERHEAD) >= SLICE:
                 done = 0
                 yield
             if isinstance(event, (Cleared, Unreadable)):
-                plan.interrupt(event)
+                coalesced.interrupt(event)
                 continue
             pool = self.device if event.medium == "GPU" else self._pool(event)
             if pool is None:
-                plan.interrupt(Unreadable(changed_blocks=True))
+                coalesced.interrupt(Unreadable(changed_blocks=True))
                 continue
             salt, hashes = 0, event.block_hashes
             if event.group_idx:  # Hybrid models repeat a hash in each cache group, where it is another block.
@@ -130,14 +130,14 @@ class Tracker:
                 keys = _keys(hashes[start : start + SLICE], salt)
                 done += len(keys)
                 if isinstance(event, Removed):
-                    plan.remove(pool, keys)
+                    coalesced.remove(pool, keys)
                     continue
                 pool.block_tokens = event.block_size or pool.block_tokens
-                plan.store(pool, keys)
+                coalesced.store(pool, keys)
                 if pool is self.device:
-                    self._weigh_store(keys, hashes[start - 1] if start else event.parent_block_hash)
+                    self._note_returning_blocks(keys, hashes[start - 1] if start else event.parent_block_hash)
 
-    def _weigh_store(self, keys: list[int], parent: Hash | None) -> None:
+    def _note_returning_blocks(self, keys: list[int], parent: Hash | None) -> None:
         computed = uncached = list(filterfalse(self.device.blocks.__contains__, keys))
         for pool in self.pools.values():
             computed = list(filterfalse(pool.blocks.__contains__, computed))
@@ -151,14 +151,14 @@ class Tracker:
         else:
             self.epoch += 1
 
-    def _pool(self, event: Stored | Removed) -> Pool | None:
+    def _pool(self, event: Stored | Removed) -> BlockSet | None:
         medium = (event.medium or "gpu").lower()
         if medium == "gpu":
             return self.device
         key = (medium, event.locality, event.ownership)
         if key not in self.pools and len(self.pools) < MAX_POOLS:
-            pool = self.pools[key] = Pool(tier_of(medium, event.locality), counts_copies=False)
-            self.traffic.setdefault(pool.tier, Traffic())
+            pool = self.pools[key] = BlockSet(tier_of(medium, event.locality), counts_copies=False)
+            self.traffic.setdefault(pool.tier, TierCounters())
         return self.pools.get(key)
 
     def _change(self, change: Change, time: float, counted: bool) -> None:

@@ -85,7 +85,7 @@ class _TypedArray(Struct, array_like=True):
     type: str
 
 
-class _Batch(Struct, array_like=True):
+class _WireBatch(Struct, array_like=True):
     time: float
     events: Annotated[list[Raw], Meta(max_length=MAX_EVENTS)]
     rank: Annotated[int, Meta(ge=0, le=MAX_RANK)] | None = None
@@ -98,7 +98,7 @@ _AT_A_TIME = 256
 _place = attrgetter("medium", "group_idx", "locality", "ownership")
 _ARRAY_MARKS = frozenset((*range(0x90, 0xA0), 0xDC, 0xDD))
 _KNOWN = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
-_batch = msgspec.msgpack.Decoder(_Batch).decode
+_batch = msgspec.msgpack.Decoder(_WireBatch).decode
 _as_map: Callable[[Raw], Event] = msgspec.msgpack.Decoder(Stored | Removed | Cleared).decode
 _as_array: Any = msgspec.msgpack.Decoder(_StoredArray | _RemovedArray | _ClearedArray).decode
 

@@ -7,20 +7,20 @@ from dataclasses import dataclass
 import torch
 
 from ..errors import UnsupportedError
-from ..requests.batch import Batch, Row
-from .read_plan import STAGED_TOKENS, Reader, Run, plan
+from ..requests.batch import Batch, BlockTable
+from .read_plan import STAGED_TOKENS, Segment, SegmentReader, plan_segments
 from .softmax import MOST_SCORES, RunningSoftmax, Scoring, score_mask
 
 Expand = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
 
 @dataclass
-class _Work:
+class _RowWork:
     """What one row does in each layer of one group."""
 
     new: range  # positions in the row
     writes: list[tuple[torch.Tensor, slice]]  # where in the pages, and from which of the step's columns
-    runs: list[Run]
+    segments: list[Segment]
     new_apart: bool  # the runs stop short of the new tokens, which are taken from the layer's own tensors
 
 
@@ -35,11 +35,13 @@ class Step:
             [self._prepare(row, start, group) for row, start in zip(batch.rows, starts, strict=True)]
             for group in range(len(self._layout.groups))
         ]
-        self._reader = Reader(self._store, [[run for work in rows for run in work.runs] for rows in self._work])
+        self._reader = SegmentReader(
+            self._store, [[segment for work in rows for segment in work.segments] for rows in self._work]
+        )
         self._scratch = [0] * len(self._work)
         self.layers_done = 0
 
-    def _prepare(self, row: Row, start: int, group: int) -> _Work:
+    def _prepare(self, row: BlockTable, start: int, group: int) -> _RowWork:
         size, pages = self._layout.block_tokens, row.pages[group]
         writes, to_column = [], self._width - row.length
         tails = [page for index in self._layout.span(start, row.length) if (page := pages[index])]
@@ -52,7 +54,7 @@ class Step:
         apart = row.length - start != 1 or tails[0].device is None
         seen = range(self._layout.groups[group].first_visible(start), start if apart else row.length)
         longest = STAGED_TOKENS if self._layout.latent else max(STAGED_TOKENS, MOST_SCORES // self._width)
-        return _Work(range(start, row.length), writes, plan(self._store, pages, seen, longest), apart)
+        return _RowWork(range(start, row.length), writes, plan_segments(self._store, pages, seen, longest), apart)
 
     def store(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
         """Write a layer's new KV, ``[row, head, column, size]``."""
@@ -85,12 +87,12 @@ class Step:
                 continue
             visible = None if self._visible is None else self._visible[n, row.padding :]
             softmax, expanded = RunningSoftmax(query[n, :, padding:], scoring), 0
-            for run in work.runs:
-                keys, values = self._split(self._reader.read(run, level).transpose(0, 1))
+            for segment in work.segments:
+                keys, values = self._split(self._reader.read(segment, level).transpose(0, 1))
                 if expand:
                     keys, values = (tensor[0] for tensor in expand(keys[None], values[None]))
                     expanded = max(expanded, keys.nbytes + values.nbytes)
-                softmax.add(keys, values, score_mask(work.new, run.tokens, window, visible, query))
+                softmax.add(keys, values, score_mask(work.new, segment.tokens, window, visible, query))
             if work.new_apart:
                 mask = score_mask(work.new, work.new, window, visible, query)
                 softmax.add(key[n, :, padding:], value[n, :, padding:], mask, causal=True)
@@ -106,9 +108,9 @@ class Step:
         first = self._layout.groups[group].first_visible(columns - self._width)
         keys, values = (new.new_zeros(*new.shape[:2], columns - first, new.shape[-1]) for new in (key, value))
         for n, (row, work) in enumerate(zip(self._batch.rows, self._work[group], strict=True)):
-            for run in work.runs:
-                place = slice(row.padding + run.tokens.start - first, row.padding + run.tokens.stop - first)
-                keys[n, :, place], values[n, :, place] = self._split(self._reader.read(run, level).transpose(0, 1))
+            for segment in work.segments:
+                place = slice(row.padding + segment.tokens.start - first, row.padding + segment.tokens.stop - first)
+                keys[n, :, place], values[n, :, place] = self._split(self._reader.read(segment, level).transpose(0, 1))
         keys[:, :, -self._width :], values[:, :, -self._width :] = key, value
         self._scratch[group] = max(self._scratch[group], keys.nbytes + values.nbytes)
         return keys, values
@@ -118,24 +120,24 @@ class Step:
 
     def close(self) -> None:
         self._reader.close()
-        self._store.tiers.link.drain()
+        self._store.tiers.copier.drain()
 
     def count(self, phase: str) -> None:
         """Enter a finished step in the ledger: once for each group, not block by block."""
-        layout, ledger, reader = self._layout, self._store.ledger, self._reader
+        layout, counters, reader = self._layout, self._store.counters, self._reader
         for g, group in enumerate(layout.groups):
             blocks: Counter[str] = Counter()
             tokens: Counter[str] = Counter()
-            for page in (page for work in self._work[g] for run in work.runs for page in run.pages):
+            for page in (page for work in self._work[g] for segment in work.segments for page in segment.pages):
                 blocks[page.tier] += 1
                 tokens[page.tier] += page.tokens
-            with ledger.lock:
-                ledger.count(g, demand_hits=blocks["device"])
-                ledger.promoted(g, "host", blocks["host"], tokens["host"])
-                ledger.promoted(g, "disk", blocks["disk"], tokens["disk"])
-                ledger.waited(g, reader.waited[g])
-                ledger.at_least(g, "attention_scratch_peak_bytes", self._scratch[g] + reader.buffer_bytes[g])
+            with counters.lock:
+                counters.count(g, demand_hits=blocks["device"])
+                counters.promoted(g, "host", blocks["host"], tokens["host"])
+                counters.promoted(g, "disk", blocks["disk"], tokens["disk"])
+                counters.waited(g, reader.waited[g])
+                counters.at_least(g, "attention_scratch_peak_bytes", self._scratch[g] + reader.buffer_bytes[g])
                 if group.window is None:
                     lengths = [row.length for row in self._batch.rows]
                     read = {"blocks": sum(map(layout.blocks, lengths)), "bytes": sum(lengths) * layout.token_bytes}
-                    ledger.count(g, **{f"{phase}_full_attention_{unit}": amount for unit, amount in read.items()})
+                    counters.count(g, **{f"{phase}_full_attention_{unit}": amount for unit, amount in read.items()})

@@ -20,9 +20,9 @@ def _hash(data: bytes) -> bytes:
     return hashlib.blake2b(data, digest_size=KEY_BYTES).digest()
 
 
-def root_key(identity: Mapping[str, str], salt: str = "") -> bytes:
+def root_key(fingerprint: Mapping[str, str], salt: str = "") -> bytes:
     """The key that every chain of this model and salt starts from."""
-    return _hash(json.dumps([identity, salt], sort_keys=True).encode())
+    return _hash(json.dumps([fingerprint, salt], sort_keys=True).encode())
 
 
 def chain(parent: bytes, tokens: Sequence[int], block_tokens: int) -> list[bytes]:

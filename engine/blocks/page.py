@@ -7,7 +7,7 @@ from ..config import Tier
 
 
 @dataclass(eq=False, slots=True)
-class Page:
+class KVPage:
     """The blocks that hold one stretch of tokens, one for each layer of a group.
 
     A page is open (a mutable tail, always in memory) until it is full, and sealed from then on. It is in one memory
@@ -24,10 +24,10 @@ class Page:
     file: str | None = None
     file_unchecked: bool = False  # the file may be bad, so it is written again before the page leaves memory
     moving_to: Tier | None = None
-    users: int = 0
+    ref_count: int = 0
     pins: int = 0  # requests that have it among their protected recent blocks
     last_used: int = 0
-    wanted: bool = False  # a later prompt may resume here, so it outlives the attention window
+    resume_point: bool = False  # a later prompt may resume here, so it outlives the attention window
     dropped: bool = False  # forgotten, though a transfer may still hold its slots
     serial: int = field(default_factory=itertools.count().__next__)
 

@@ -5,11 +5,11 @@ import time
 
 from ..config import TIERS, Tier
 from ..errors import LostCopyError, StorageError
-from ..telemetry.counters import Ledger
+from ..telemetry.counters import Counters
 from .catalog import Catalog
-from .page import Page
-from .policy import Policy
-from .tier_set import Tiers
+from .page import KVPage
+from .policy import EvictionPolicy
+from .tier_set import TierSet
 from .transfers import Transfers
 
 logger = logging.getLogger(__name__)
@@ -18,16 +18,18 @@ logger = logging.getLogger(__name__)
 class Placement:
     """Moves pages between tiers. Together the tiers act as one LRU cache: nothing is lost while any has room."""
 
-    def __init__(self, tiers: Tiers, catalog: Catalog, policy: Policy, transfers: Transfers, ledger: Ledger) -> None:
+    def __init__(
+        self, tiers: TierSet, catalog: Catalog, policy: EvictionPolicy, transfers: Transfers, counters: Counters
+    ) -> None:
         self._tiers, self._catalog, self._policy = tiers, catalog, policy
-        self._transfers, self._ledger = transfers, ledger
+        self._transfers, self._counters = transfers, counters
 
     def free_slot(self, tier: Tier, *, live: bool) -> bool:
         """See that a memory tier has a free slot, moving pages of running requests down only if ``live``."""
         while not self._tiers.slab(tier).free:
             if leaving := self._transfers.leaving(tier):
                 self._transfers.wait_for(leaving[0])
-            elif not self._relieve(tier, live=live):
+            elif not self._move_one_page(tier, live=live):
                 return False
         return True
 
@@ -38,7 +40,7 @@ class Placement:
         """
         slots = self._tiers.slots
         to_disk = slots["disk"] and (tier == "host" or not slots["host"])
-        to_host = tier == "device" and slots["host"] and self._tiers.link.asynchronous
+        to_host = tier == "device" and slots["host"] and self._tiers.copier.asynchronous
         return min(wanted, int(scale * slots[tier]) // 8) if to_disk or to_host else 0
 
     def work_ahead(self, wanted: int) -> None:
@@ -46,10 +48,10 @@ class Placement:
         for tier in TIERS[:2]:
             spare, slab = self.spare_slots(tier, wanted), self._tiers.slab(tier)
             while spare and slab.free + len(self._transfers.leaving(tier)) < spare:
-                if self._transfers.write_error or not self._relieve(tier, live=tier == "host"):
+                if self._transfers.write_error or not self._move_one_page(tier, live=tier == "host"):
                     break
 
-    def promote(self, page: Page, after: int | None) -> bool:
+    def promote(self, page: KVPage, after: int | None) -> bool:
         """Bring a held page to the device to stay, if only idle pages need give way. Raises if its file is bad."""
         tiers, source = self._tiers, page.tier
         if page.moving_to or not self.free_slot("device", live=False):
@@ -63,11 +65,11 @@ class Placement:
         with self._catalog.changing(page):
             page.device = slot
             tiers.free_memory(page, "host")
-            self._ledger.promoted(page.group, source, 1, page.tokens)
-            self._ledger.waited(page.group, seconds)
+            self._counters.promoted(page.group, source, 1, page.tokens)
+            self._counters.waited(page.group, seconds)
         return True
 
-    def drop(self, page: Page) -> None:
+    def drop(self, page: KVPage) -> None:
         """Forget a page, in every tier."""
         self.remove_file(page)
         with self._catalog.changing(page):
@@ -77,7 +79,7 @@ class Placement:
         if page.moving_to:
             self._transfers.cancel(page)
 
-    def remove_file(self, page: Page) -> None:
+    def remove_file(self, page: KVPage) -> None:
         if page.file and self._tiers.disk:
             self._tiers.disk.remove(page.file)
             with self._catalog.changing(page):
@@ -104,13 +106,13 @@ class Placement:
             if page.file:
                 disk.stamp(page.file, now - 1000 * age)
 
-    def _relieve(self, tier: Tier, *, live: bool) -> bool:
+    def _move_one_page(self, tier: Tier, *, live: bool) -> bool:
         """Take one step toward a free slot in ``tier``. False if there is none to take."""
         victim = self._policy.victim(tier, live=live)
         if victim is None:
             return False
         if tier == "device" and self._host_can_take(victim):
-            if self.free_slot("host", live=victim.users > 0) and not victim.dropped:
+            if self.free_slot("host", live=victim.ref_count > 0) and not victim.dropped:
                 self._transfers.to_host(victim)
         elif victim.file_unchecked and not self._transfers.write_error:
             self._transfers.to_disk(victim)
@@ -128,18 +130,18 @@ class Placement:
             return False
         return True
 
-    def _may_rely_on_file(self, page: Page) -> bool:
+    def _may_rely_on_file(self, page: KVPage) -> bool:
         """An unchecked file that cannot be written again will do for an idle page, since a lookup checks it."""
-        return page.file is not None and not (page.file_unchecked and page.users and self._transfers.write_error)
+        return page.file is not None and not (page.file_unchecked and page.ref_count and self._transfers.write_error)
 
-    def _leave_to_file(self, page: Page, name: str) -> None:
+    def _leave_to_file(self, page: KVPage, name: str) -> None:
         """A running request will have no other copy, so for one the file is checked first."""
         try:
-            if page.users and self._tiers.disk:
+            if page.ref_count and self._tiers.disk:
                 self._tiers.disk.check(name)
         except StorageError as error:
             logger.warning("%s. It is written again", error)
-            self._ledger.count(page.group, failures=1)
+            self._counters.count(page.group, failures=1)
             if isinstance(error, LostCopyError):
                 self.remove_file(page)
             else:
@@ -154,10 +156,10 @@ class Placement:
         # Evicting from a disk that takes no writes would lose pages and gain nothing.
         return tiers[:-1] if self._transfers.write_error else tiers
 
-    def _host_can_take(self, page: Page) -> bool:
+    def _host_can_take(self, page: KVPage) -> bool:
         if self._tiers.host.free or self._transfers.leaving("host"):
             return True
-        victim = self._policy.victim("host", live=page.users > 0)
+        victim = self._policy.victim("host", live=page.ref_count > 0)
         return victim is not None and (self._may_rely_on_file(victim) or self._disk_can_take())
 
     def _disk_can_take(self) -> bool:
@@ -176,9 +178,9 @@ class Placement:
 
     def _remove_foreign(self) -> None:
         assert self._tiers.disk
-        self._ledger.count(None, current_disk_bytes=-self._tiers.disk.remove_foreign())
+        self._counters.count(None, current_disk_bytes=-self._tiers.disk.remove_foreign())
 
-    def _evict(self, page: Page) -> None:
+    def _evict(self, page: KVPage) -> None:
         self.drop(page)
         tokens = 0 if page.group else page.tokens
-        self._ledger.count_total(evictions=self._tiers.layout.depth, evicted_tokens=tokens)
+        self._counters.count_total(evictions=self._tiers.layout.depth, evicted_tokens=tokens)

@@ -9,27 +9,29 @@ from ...common.units import format_size
 from ..config import CacheConfig, Tier, budgets
 from ..errors import BudgetError
 from ..layout.groups import Layout
-from ..tiers.device_copy import Link
-from ..tiers.disk import Disk
-from ..tiers.memory import Slab
-from .page import Page
+from ..tiers.device_copy import DeviceCopier
+from ..tiers.disk import DiskTier
+from ..tiers.memory import MemoryTier
+from .page import KVPage
 
 
-class Tiers:
+class TierSet:
     """Owns the memory and the folder. It knows how to reach a page's bytes, and nothing of why they are there."""
 
-    def __init__(self, config: CacheConfig, layout: Layout, device: torch.device, link: Link) -> None:
-        self.layout, self.link, self.budgets = layout, link, budgets(config)
+    def __init__(self, config: CacheConfig, layout: Layout, device: torch.device, copier: DeviceCopier) -> None:
+        self.layout, self.copier, self.budgets = layout, copier, budgets(config)
         self._refuse_below("device", layout.page_bytes * (config.protected_recent_blocks + 1))
         self._refuse_below("host", layout.page_bytes)
-        self._refuse_below("disk", Disk.file_size(layout))
-        self.device = Slab("device", self.budgets["device"], layout, device)
-        self.host = Slab("host", self.budgets["host"], layout, torch.device("cpu"))
-        unpin = link.pin(self.host.data) if self.host.slots else None
+        self._refuse_below("disk", DiskTier.file_size(layout))
+        self.device = MemoryTier("device", self.budgets["device"], layout, device)
+        self.host = MemoryTier("host", self.budgets["host"], layout, torch.device("cpu"))
+        unpin = copier.pin(self.host.data) if self.host.slots else None
         self._unpin = unpin and weakref.finalize(self, unpin)
         self.pinned_bytes = self.host.data.nbytes if unpin else 0
         self.disk = (
-            Disk(config.disk_path, self.budgets["disk"], layout) if config.disk_path and config.disk_budget else None
+            DiskTier(config.disk_path, self.budgets["disk"], layout)
+            if config.disk_path and config.disk_budget
+            else None
         )
         self.slots: dict[Tier, int] = {
             "device": self.device.slots,
@@ -45,27 +47,27 @@ class Tiers:
                 f"({format_size(least)}) at {self.layout.block_tokens} tokens a block: raise it, or lower block_tokens"
             )
 
-    def slab(self, tier: Tier) -> Slab:
+    def slab(self, tier: Tier) -> MemoryTier:
         return self.device if tier == "device" else self.host
 
-    def memory(self, page: Page) -> torch.Tensor:
+    def memory(self, page: KVPage) -> torch.Tensor:
         """The blocks of a page that is in memory: ``[level, token, head, size]``."""
         if page.device is not None:
             return self.device.data[:, page.device]
         assert page.host is not None
         return self.host.data[:, page.host]
 
-    def read(self, page: Page, target: torch.Tensor) -> float:
+    def read(self, page: KVPage, target: torch.Tensor) -> float:
         """Copy a page from wherever it is, and return the seconds that took."""
         began = time.perf_counter()
         if page.in_memory:
-            self.link.copy(zip(target, self.memory(page), strict=True)).synchronize()
+            self.copier.copy(zip(target, self.memory(page), strict=True)).synchronize()
         else:
             assert self.disk and page.file
             self.disk.read_page(page.file, target)
         return time.perf_counter() - began
 
-    def free_memory(self, page: Page, tier: Tier | None = None) -> None:
+    def free_memory(self, page: KVPage, tier: Tier | None = None) -> None:
         """Take a page out of one memory tier, or out of both."""
         if page.device is not None and tier != "host":
             self.device.give_back(page.device)

@@ -7,11 +7,11 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 from ..config import Tier
-from ..telemetry.counters import Ledger
+from ..telemetry.counters import Counters
 from ..tiers.device_copy import Completion
 from .catalog import Catalog
-from .page import Page
-from .tier_set import Tiers
+from .page import KVPage
+from .tier_set import TierSet
 
 logger = logging.getLogger(__name__)
 
@@ -38,37 +38,37 @@ class Transfers:
     """
 
     def __init__(
-        self, tiers: Tiers, catalog: Catalog, ledger: Ledger, capacity: int, on_written: Callable[[], None]
+        self, tiers: TierSet, catalog: Catalog, counters: Counters, capacity: int, on_written: Callable[[], None]
     ) -> None:
-        self._tiers, self._catalog, self._ledger = tiers, catalog, ledger
+        self._tiers, self._catalog, self._counters = tiers, catalog, counters
         self._capacity, self._on_written = capacity, on_written
-        self._running: dict[Page, Completion] = {}
+        self._running: dict[KVPage, Completion] = {}
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="kvgauge-disk")
         self._failing = False
         self.write_error: BaseException | None = None  # set until the store decides to try the disk again
         if tiers.disk:
-            ledger.count_total(queue_capacity=capacity)
+            counters.count_total(queue_capacity=capacity)
 
-    def leaving(self, tier: Tier) -> list[Page]:
+    def leaving(self, tier: Tier) -> list[KVPage]:
         """The pages that will free a slot of ``tier``, the first started ahead."""
         return [page for page in self._running if page.tier == tier]
 
-    def to_host(self, page: Page) -> None:
+    def to_host(self, page: KVPage) -> None:
         """Start a demotion into a free host slot."""
         source = self._tiers.memory(page)
         with self._catalog.changing(page):
             page.host, page.moving_to = self._tiers.host.take(), "host"
-        self._running[page] = self._tiers.link.copy(zip(self._tiers.host.data[:, page.host], source, strict=True))
+        self._running[page] = self._tiers.copier.copy(zip(self._tiers.host.data[:, page.host], source, strict=True))
         if self._running[page].query():
             self.finish(page)
 
-    def to_disk(self, page: Page) -> None:
+    def to_disk(self, page: KVPage) -> None:
         """Start a write into free disk space, or over the page's own file, once the queue has room."""
         disk = self._tiers.disk
         assert disk
         queued = [other for other in self._running if other.moving_to == "disk"]
         if len(queued) == self._capacity:
-            self._ledger.count_total(queue_backpressure=1)
+            self._counters.count_total(queue_backpressure=1)
             self.wait_for(queued.pop(0))
         name = page.file or disk.name(page.group, page.key)
         future = self._writer.submit(disk.write, name, self._tiers.memory(page))
@@ -77,24 +77,24 @@ class Transfers:
         self._running[page] = _Write(name, future, replaces=page.file is not None)
         with self._catalog.changing(page):
             page.moving_to, page.file, page.file_unchecked = "disk", None, False
-            self._ledger.at_least(None, "queue_peak_occupancy", len(queued) + 1)
+            self._counters.at_least(None, "queue_peak_occupancy", len(queued) + 1)
         future.add_done_callback(lambda _: self._on_written())
 
-    def wait_for(self, page: Page, *, stay: bool = False) -> None:
+    def wait_for(self, page: KVPage, *, stay: bool = False) -> None:
         """Finish a transfer that the caller cannot go on without."""
         began = time.perf_counter()
         self._running[page].synchronize()
-        self._ledger.waited(page.group, time.perf_counter() - began)
+        self._counters.waited(page.group, time.perf_counter() - began)
         self.finish(page, stay=stay)
 
-    def cancel(self, page: Page) -> None:
+    def cancel(self, page: KVPage) -> None:
         """Call off the transfer of a dropped page. One that has begun runs to its end, and is thrown away."""
-        self._ledger.count_total(cancellations=self._tiers.layout.depth)
+        self._counters.count_total(cancellations=self._tiers.layout.depth)
         transfer = self._running[page]
         if isinstance(transfer, _Write) and transfer.future.cancel():
             self.finish(page)
 
-    def ended(self) -> list[Page]:
+    def ended(self) -> list[KVPage]:
         """Safe in any thread."""
         return [page for page, transfer in self._running.copy().items() if transfer.query()]
 
@@ -102,7 +102,7 @@ class Transfers:
         for page in [page for page in self._running if target in (None, page.moving_to)]:
             self.finish(page)
 
-    def finish(self, page: Page, *, stay: bool = False) -> None:
+    def finish(self, page: KVPage, *, stay: bool = False) -> None:
         """Wait for a transfer and apply it. With ``stay``, a written page keeps its place in memory too."""
         self._running[page].synchronize()
         transfer, disk = self._running.pop(page), self._tiers.disk
@@ -119,12 +119,12 @@ class Transfers:
                 self._tiers.free_memory(page)
             elif failed:
                 page.file, page.file_unchecked = name, name is not None
-                self._ledger.count(page.group, failures=1)
+                self._counters.count(page.group, failures=1)
             else:
                 page.file = name or page.file
                 if not (name and stay):
                     self._tiers.free_memory(page, None if name else "device")
-                self._ledger.count(
+                self._counters.count(
                     page.group, transfer_bytes=self._tiers.layout.block_bytes, **{f"{target}_demotions": 1}
                 )
 

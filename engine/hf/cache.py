@@ -11,29 +11,37 @@ from transformers.cache_utils import CacheLayerMixin
 from ..attention.softmax import Scoring
 from ..attention.step import Step
 from ..blocks.keys import root_key
-from ..blocks.store import Store
+from ..blocks.store import PageStore
 from ..errors import CacheError, UnsupportedError
 from ..interrupts import interruptible, uninterrupted
-from ..requests.admission import Admission, Claim
+from ..requests.admission import Admission, Reservation
 from ..requests.batch import Batch
-from ..requests.prefix_lookup import Prefixes, Prompt
-from .call import Call
+from ..requests.prefix_lookup import LookupPrompt, PrefixLookup
+from .call import ForwardCall
 from .fingerprint import Fingerprinter
-from .hooks import HookWatch
-from .patch import PlainMask, SteeringCache, attending, keeping_cache, numbering_afresh, own_attention, watching_forward
+from .hooks import HookWatcher
+from .patch import (
+    InterceptingCache,
+    PlainMask,
+    attending,
+    keeping_cache,
+    numbering_afresh,
+    own_attention,
+    watching_forward,
+)
 from .positions import RequestPositions
 from .probe import ModelFacts
 
 
 @dataclass(frozen=True)
-class Shared:
+class EngineContext:
     """What all requests of an engine have in common."""
 
     facts: ModelFacts
-    store: Store
+    store: PageStore
     admission: Admission
     fingerprinter: Fingerprinter
-    prefixes: Prefixes | None  # None: no reuse
+    lookup: PrefixLookup | None  # None: no reuse
     chunk_tokens: int | None  # None: no chunked prefill
     caches: set["TieredCache"] = field(default_factory=set)
 
@@ -74,10 +82,10 @@ class _Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         self.record_past = True
 
 
-class TieredCache(SteeringCache):
+class TieredCache(InterceptingCache):
     """Sees each forward call's token ids, cuts it into chunks, and keeps its KV in the store."""
 
-    def __init__(self, shared: Shared, salt: str, new_tokens: int = 0) -> None:
+    def __init__(self, shared: EngineContext, salt: str, new_tokens: int = 0) -> None:
         """``new_tokens`` is how far the request is expected to grow past its prompt."""
         shared.store.check_open()
         if not isinstance(salt, str):
@@ -85,15 +93,15 @@ class TieredCache(SteeringCache):
         self._views = [_Layer(self, layer, window) for layer, window in enumerate(shared.facts.layout.windows)]
         super().__init__(layers=[*self._views])
         self._shared, self._store, self._new_tokens = shared, shared.store, new_tokens
-        self.identity = shared.fingerprinter.identity()
-        self._root = root_key(self.identity.parts, salt) if shared.prefixes else None
+        self.fingerprint = shared.fingerprinter.fingerprint()
+        self._root = root_key(self.fingerprint.parts, salt) if shared.lookup else None
         self.batch: Batch | None = None
-        self._claim: Claim | None = None
+        self._reservation: Reservation | None = None
         self._step: Step | None = None
         self._step_start, self._gathering = 0, False
         self._looked_up = self._ran = self._closed = False
         self._exit = ExitStack()
-        self._hooks = HookWatch(shared.facts.model)
+        self._hooks = HookWatcher(shared.facts.model)
         self._exit.enter_context(watching_forward(shared.facts.model))
         if shared.facts.rope_limit is not None:
             self._exit.enter_context(keeping_cache(shared.facts.model))
@@ -111,8 +119,8 @@ class TieredCache(SteeringCache):
         raise UnsupportedError("the engine's cache cannot be copied: open another with cache_for, which shares blocks")
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
-        with self._store.turn():
+    def locked(self) -> Iterator[None]:
+        with self._store.locked():
             self._check_open()
             yield
 
@@ -121,33 +129,37 @@ class TieredCache(SteeringCache):
         if self._closed:
             raise CacheError("this cache is closed: use it inside its `with engine.cache_for(...)` block")
 
-    def look_up(self, call: Call, most: int) -> None:
+    def look_up(self, call: ForwardCall, most: int) -> None:
         """Begin with the longest known prefix of the call's tokens, of ``most`` columns at most."""
         self._looked_up, self._prompt_ids = True, call.ids
         batch = self._begin(call)
-        if self._shared.prefixes and call.ids is not None and not (call.unusual or self._must_run_whole(call)):
+        if (
+            self._shared.lookup
+            and call.ids is not None
+            and not (call.needs_own_attention or self._must_run_whole(call))
+        ):
             padding = call.padding()
-            rows = zip(call.ids.tolist(), padding, call.plain_until(padding), strict=True)
-            prompts = [Prompt(pad, tuple(ids[pad:until])) for ids, pad, until in rows]
-            with self.turn():
+            rows = zip(call.ids.tolist(), padding, call.shareable_until(padding), strict=True)
+            prompts = [LookupPrompt(pad, tuple(ids[pad:until])) for ids, pad, until in rows]
+            with self.locked():
                 try:
-                    self._shared.prefixes.attach(batch, prompts, most)
+                    self._shared.lookup.attach(batch, prompts, most)
                 except BaseException:
                     batch.truncate(0)
                     raise
 
     @uninterrupted()
-    def _begin(self, call: Call) -> Batch:
-        if self._claim is None:
-            self._claim = self._shared.admission.enter(call.rows, call.width + self._new_tokens)
-        self._shared.admission.resize(self._claim, call.rows)
-        self.batch = Batch(self._store, call.rows, self._root, self._claim.recent)
+    def _begin(self, call: ForwardCall) -> Batch:
+        if self._reservation is None:
+            self._reservation = self._shared.admission.enter(call.rows, call.width + self._new_tokens)
+        self._shared.admission.resize(self._reservation, call.rows)
+        self.batch = Batch(self._store, call.rows, self._root, self._reservation.recent)
         return self.batch
 
-    def _must_run_whole(self, call: Call) -> bool:
+    def _must_run_whole(self, call: ForwardCall) -> bool:
         """Whether this call's KV is its own: neither made from a shared prefix, nor chunked, nor shared afterwards."""
         limit = self._shared.facts.rope_limit
-        return self.identity.erratic() or (limit is not None and call.last_position() >= limit)
+        return self.fingerprint.is_unrepeatable() or (limit is not None and call.last_position() >= limit)
 
     @torch.no_grad()
     def run(self, model: Any, forward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
@@ -157,15 +169,15 @@ class TieredCache(SteeringCache):
             raise UnsupportedError("this cache belongs to another model's engine")
         if torch.amp.is_autocast_available(facts.device.type) and torch.is_autocast_enabled(facts.device.type):
             raise UnsupportedError("autocast is not supported: load the model in the dtype that you want")
-        call = Call(arguments, self.get_seq_length(), facts.config)
-        whole, changed = self._must_run_whole(call), not self.identity.current()
+        call = ForwardCall(arguments, self.get_seq_length(), facts.config)
+        whole, changed = self._must_run_whole(call), not self.fingerprint.current()
         if not (self._looked_up or changed):
             self.look_up(call, call.skippable())
         batch = self.batch
         if batch is None or (not batch.columns and len(batch.rows) != call.rows):
             batch = self._begin(call)
         padding = self._padding(batch, call)
-        until = [0] * call.rows if whole or changed else call.plain_until(padding)
+        until = [0] * call.rows if whole or changed else call.shareable_until(padding)
         if not self._ran and call.start:
             self._check_prefix_fits(batch, call, until, whole or changed)
 
@@ -174,18 +186,18 @@ class TieredCache(SteeringCache):
             self._positions.fill_in(call, None if reused is None else reused[:, : call.start])
 
         phase = "decode" if self._ran and call.width == 1 else "prefill"
-        self._gathering = bool(facts.gathers_because) or call.unusual or self.identity.erratic()
+        self._gathering = bool(facts.gather_reason) or call.needs_own_attention or self.fingerprint.is_unrepeatable()
         visible = call.mask.to(facts.device) if call.mask is not None and call.holes(padding) else None
         chunk_tokens = self._shared.chunk_tokens if call.divisible and not whole else None
         outputs = []
         while (start := batch.columns) < call.stop:
-            with self.turn():
+            with self.locked():
                 stop = min(call.stop, start + min(chunk_tokens, batch.room())) if chunk_tokens else call.stop
                 lengths = [row.length for row in batch.rows]
                 with self._stepping(batch, stop - start, padding, visible) as step:
                     with self._hooks.watching() if self._root else nullcontext(), interruptible():
                         output = forward(**call.chunk(start, stop))
-                    if self._hooks.steered and not self._ran and any(lengths):
+                    if self._hooks.changed_activations and not self._ran and any(lengths):
                         raise UnsupportedError(
                             "a hook changes this model's activations, and the reused prefix was computed without "
                             "that: give calls with such a hook a salt of their own"
@@ -193,7 +205,7 @@ class TieredCache(SteeringCache):
                 step.count(phase)
                 ids = (
                     [[]] * call.rows
-                    if call.ids is None or self._hooks.steered
+                    if call.ids is None or self._hooks.changed_activations
                     else call.ids[:, start - call.start : stop - call.start].tolist()
                 )
                 cuts = zip(ids, padding, until, strict=True)
@@ -209,13 +221,13 @@ class TieredCache(SteeringCache):
     def _recording(self) -> bool:
         return any(view.record_past for view in self._views)
 
-    def _padding(self, batch: Batch, call: Call) -> list[int]:
+    def _padding(self, batch: Batch, call: ForwardCall) -> list[int]:
         if len(batch.rows) != call.rows:
             raise UnsupportedError(
                 f"the cache holds {len(batch.rows)} sequences and the call has {call.rows}: "
                 "repeat them with batch_repeat_interleave, or use engine.generate"
             )
-        if call.unusual:
+        if call.needs_own_attention:
             return [row.padding for row in batch.rows]
         masked = call.padding()
         if any(pad < row.padding for pad, row in zip(masked, batch.rows, strict=True)):
@@ -223,7 +235,7 @@ class TieredCache(SteeringCache):
         return [row.padding if row.length else pad for pad, row in zip(masked, batch.rows, strict=True)]
 
     @staticmethod
-    def _check_prefix_fits(batch: Batch, call: Call, until: list[int], other_model: bool) -> None:
+    def _check_prefix_fits(batch: Batch, call: ForwardCall, until: list[int], other_model: bool) -> None:
         """The first call after ``cache_for`` must be one that would have computed the same prefix."""
         reused = [(row, end) for row, end in zip(batch.rows, until, strict=True) if row.length]
         if reused and other_model:
@@ -231,7 +243,7 @@ class TieredCache(SteeringCache):
                 "the reused prefix does not fit this call: since cache_for, the weights or adapters have changed, or "
                 "the input has grown past the length at which RoPE rescales. Call cache_for again, with the whole input"
             )
-        plain_call = not call.unusual and call.ids is not None
+        plain_call = not call.needs_own_attention and call.ids is not None
         if plain_call and any(end < call.start or (row.padding and not call.has_positions) for row, end in reused):
             raise UnsupportedError(
                 "the reused prefix does not fit this call: give cache_for the same attention_mask, and give the model "
@@ -291,13 +303,13 @@ class TieredCache(SteeringCache):
         """Remove the last ``-tokens_to_remove`` tokens."""
         if tokens_to_remove > 0:
             raise UnsupportedError(f"crop takes the number of tokens to remove, negated: not {tokens_to_remove}")
-        with self.turn():
+        with self.locked():
             if self.batch:
                 self.batch.truncate(max(0, self.batch.columns + int(tokens_to_remove)))
                 self.batch.slide()
 
     def reset(self) -> None:
-        with self.turn():
+        with self.locked():
             self._empty()
             self._ran = False
 
@@ -312,26 +324,26 @@ class TieredCache(SteeringCache):
             self._select(torch.arange(self.batch_size)[torch.as_tensor(indices, device="cpu")].tolist())
 
     def _select(self, rows: Sequence[int]) -> None:
-        with self.turn():
-            if self.batch and self._claim:
+        with self.locked():
+            if self.batch and self._reservation:
                 if not rows:
                     raise UnsupportedError("a cache cannot be left with no sequences: use reset")
                 self.batch.select(rows)
-                self._shared.admission.resize(self._claim, len(rows))
+                self._shared.admission.resize(self._reservation, len(rows))
 
     def _empty(self) -> None:
         if self.batch:
-            if self._shared.prefixes and self._shared.prefixes.forecast:
+            if self._shared.lookup and self._shared.lookup.forecast:
                 for row in self.batch.rows:
-                    self._shared.prefixes.forecast.used(row.keys)
+                    self._shared.lookup.forecast.used(row.keys)
             self.batch.truncate(0)
 
     def close(self) -> None:
         """Give up the pages. Those that a later prompt can use stay in the store."""
-        with self._store.turn(), self._exit:
-            if claim := self._claim:
-                self._exit.callback(self._shared.admission.leave, claim)
-            self._claim, self._closed = None, True
+        with self._store.locked(), self._exit:
+            if reservation := self._reservation:
+                self._exit.callback(self._shared.admission.leave, reservation)
+            self._reservation, self._closed = None, True
             if self in self._shared.caches:
                 self._shared.caches.remove(self)
                 self._empty()

@@ -25,7 +25,7 @@ def leading(flags: torch.Tensor) -> list[int]:
     return flags.long().cumprod(-1).sum(-1).tolist()
 
 
-class Call:
+class ForwardCall:
     """A forward call that adds ``width`` columns to a cache of ``start``."""
 
     def __init__(self, arguments: dict[str, Any], start: int, config: Any) -> None:
@@ -45,13 +45,13 @@ class Call:
             name not in _PLAIN and value is not None and value is not False for name, value in arguments.items()
         )
         #: Images, token types, a 4-D mask and the like: the model's own attention must see the call as it came.
-        self.unusual = others or not (usual_mask and usual_positions) or self._wants("output_attentions")
+        self.needs_own_attention = others or not (usual_mask and usual_positions) or self._wants("output_attentions")
         self.mask: torch.Tensor | None = mask.bool() if usual_mask and mask is not None and not mask.all() else None
 
         keep = arguments.get("logits_to_keep", 0)
         self._keep = min(keep, self.width) or self.width if isinstance(keep, int) else None
         whole_input_needed = arguments.get("labels") is not None or self._wants("output_router_logits")
-        self.divisible = not (self.unusual or whole_input_needed or self._keep is None)
+        self.divisible = not (self.needs_own_attention or whole_input_needed or self._keep is None)
 
     @property
     def has_images(self) -> bool:
@@ -77,9 +77,9 @@ class Call:
         """Each row's leading masked columns."""
         return [0] * self.rows if self.mask is None else leading(~self.mask)
 
-    def plain_until(self, padding: list[int]) -> list[int]:
+    def shareable_until(self, padding: list[int]) -> list[int]:
         """For each row, the column from which KV depends on more than token ids: a hole, or an odd position."""
-        if self.unusual or self.ids is None:
+        if self.needs_own_attention or self.ids is None:
             return [0] * self.rows
         if self._positions is None and self.mask is None:
             return [self.stop] * self.rows

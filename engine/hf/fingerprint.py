@@ -54,7 +54,7 @@ _SAMPLES = 16
 
 
 @dataclass(frozen=True)
-class Identity:
+class Fingerprint:
     """The fingerprint at one moment, in named parts, and a quick way to tell that the moment has passed."""
 
     parts: dict[str, str]
@@ -66,7 +66,7 @@ class Identity:
     def current(self) -> bool:
         return self._state == _state(self._tensors, self._adapters)
 
-    def erratic(self) -> bool:
+    def is_unrepeatable(self) -> bool:
         """Whether KV now depends on more than the fingerprint: dropout, or adapters that peft picks row by row."""
         return any(module.training for module in self._dropouts) or any(m._forward_pre_hooks for m in self._adapters)
 
@@ -86,7 +86,7 @@ class Fingerprinter:
         with suppress(Exception):  # some config classes have required arguments; then every setting counts
             self._defaults = type(facts.config)().to_dict()
 
-    def identity(self) -> Identity:
+    def fingerprint(self) -> Fingerprint:
         model = self._facts.model
         modules = dict(model.named_modules())
         adapters = {name: module for name, module in modules.items() if _is_adapter(module)}
@@ -105,7 +105,7 @@ class Fingerprinter:
             options = {name: _adapter_options(module) for name, module in adapters.items() if _in_effect(module)}
             parts["adapter"] = _summary([{name: digests[name] for name in tuned}, options])
         dropouts = [module for module in modules.values() if _drops_out(module)]
-        return Identity(parts, tensors, list(adapters.values()), dropouts, state)
+        return Fingerprint(parts, tensors, list(adapters.values()), dropouts, state)
 
     def _settings(self) -> dict[str, str]:
         config = self._facts.config

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 _RECORDERS = "transformers.utils.output_capturing"
 
 
-class HookWatch:
+class HookWatcher:
     """Compares what goes into each module's hooks with what comes out, in the calling thread."""
 
     def __init__(self, model: Any) -> None:
@@ -21,7 +21,7 @@ class HookWatch:
         self._modules = [module for module in model.modules() if module not in outside]
         self._before: list[torch.Tensor] = []
         self._thread: int | None = None
-        self.steered = False
+        self.changed_activations = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -43,7 +43,7 @@ class HookWatch:
     def _compare(self, _: Any, *values: Any) -> None:
         if threading.get_ident() == self._thread:
             before, after, self._before = self._before, _tensors(values), []
-            self.steered |= len(before) != len(after) or not all(map(_same, before, after))
+            self.changed_activations |= len(before) != len(after) or not all(map(_same, before, after))
 
 
 def _any_foreign(hooks: Iterable[Any]) -> bool:

@@ -31,7 +31,7 @@ class Attend(Protocol):
     ) -> torch.Tensor: ...
 
 
-class SteeringCache(Cache):
+class InterceptingCache(Cache):
     """A cache that takes over each forward call that it is passed to."""
 
     @property
@@ -70,7 +70,7 @@ def _shared(kind: str, target: object, apply: Callable[[Any], Callable[[], None]
 
 @contextmanager
 def watching_forward(model: Any) -> Iterator[None]:
-    """Hand the model's forward calls to the ``SteeringCache`` among their arguments. Other calls pass through."""
+    """Hand the model's forward calls to the ``InterceptingCache`` among their arguments. Other calls pass through."""
     with _shared("forward", model, _wrap_forward):
         yield
 
@@ -80,7 +80,7 @@ def _wrap_forward(model: Any) -> Callable[[], None]:
 
     def forward(self: Any, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
         for value in (*args, *kwargs.values()):
-            if isinstance(value, SteeringCache):
+            if isinstance(value, InterceptingCache):
                 return value.run(self, inner, dict(zip(names, args, strict=False)) | kwargs)
         return inner(*args, **kwargs)
 
@@ -97,7 +97,7 @@ def keeping_cache(model: Any) -> Iterator[None]:
 def _prepare_inputs(_: Any, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
     inputs = inner(*args, **kwargs)
     for keyword in CACHE_ARGUMENTS:
-        if isinstance(cache := kwargs.get(keyword), SteeringCache) and inputs.get(keyword) is None:
+        if isinstance(cache := kwargs.get(keyword), InterceptingCache) and inputs.get(keyword) is None:
             cache.reset()
             inputs[keyword] = cache
     return inputs
@@ -117,7 +117,7 @@ def numbering_afresh(model: Any) -> Iterator[None]:
 
 
 def _prepare_positions(model: Any, inner: Any, /, inputs: torch.Tensor, arguments: dict[str, Any]) -> Any:
-    if any(isinstance(value, SteeringCache) and not value.has_images for value in arguments.values()):
+    if any(isinstance(value, InterceptingCache) and not value.has_images for value in arguments.values()):
         for module in rope_delta_holders(model):
             module.rope_deltas = None
     return inner(inputs, arguments)

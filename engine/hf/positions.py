@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .call import Call
+from .call import ForwardCall
 from .patch import CACHE_ARGUMENTS
 
 
@@ -24,7 +24,7 @@ class RequestPositions:
         """Whether the request has images in its first ``column`` columns."""
         return self._first_image_call is not None and self._first_image_call < column
 
-    def fill_in(self, call: Call, reused_ids: torch.Tensor | None) -> None:
+    def fill_in(self, call: ForwardCall, reused_ids: torch.Tensor | None) -> None:
         """Add ``position_ids`` to ``call`` where needed. ``reused_ids`` is a prefix that the model has not seen."""
         if self.images_before(call.start):
             return  # The model's offset is this request's own, and nothing after an image is shared.
@@ -38,7 +38,7 @@ class RequestPositions:
             whole_prompt = torch.cat([reused_ids.to(call.device).expand(call.rows, -1), call.ids], 1)
             call.arguments["position_ids"] = self._positions_with_images(call, whole_prompt)[..., call.start :]
 
-    def _positions_with_images(self, call: Call, whole_prompt: torch.Tensor) -> torch.Tensor:
+    def _positions_with_images(self, call: ForwardCall, whole_prompt: torch.Tensor) -> torch.Tensor:
         """Ask the model, as ``generate`` does. It also stores the offset that the following calls need."""
         left_out = ("input_ids", "position_ids", *CACHE_ARGUMENTS)
         arguments = {name: value for name, value in call.arguments.items() if name not in left_out}

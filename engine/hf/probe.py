@@ -30,16 +30,16 @@ class ModelFacts:
     device: torch.device
     cache_argument: str
     arguments: frozenset[str]
-    gathers_because: str | None  # why its attention cannot be replaced
+    gather_reason: str | None  # why its attention cannot be replaced
     rope_limit: int | None  # the position from which RoPE depends on the length of the whole input
     keeps_rope_deltas: bool  # whether it keeps a position offset between calls
 
 
-def examine(wrapped: Any, block_tokens: int) -> ModelFacts:
+def probe_model(wrapped: Any, block_tokens: int) -> ModelFacts:
     """Raises ``UnsupportedError``, naming the model and the reason, if the engine cannot hold its cache."""
     model = _unwrap(wrapped)
     try:
-        return _examine(wrapped, model, block_tokens)
+        return _probe_model(wrapped, model, block_tokens)
     except UnsupportedError as reason:
         raise UnsupportedError(f"{type(model).__name__} is not supported: {reason}") from None
 
@@ -57,7 +57,7 @@ def _unwrap(wrapped: Any) -> Any:
     raise UnsupportedError(f"{type(wrapped).__name__} is not supported: the engine needs a transformers model")
 
 
-def _examine(wrapped: Any, model: Any, block_tokens: int) -> ModelFacts:
+def _probe_model(wrapped: Any, model: Any, block_tokens: int) -> ModelFacts:
     config = model.config.get_text_config(decoder=True)
     arguments = frozenset(inspect.signature(model.forward).parameters)
     keyword = cache_argument(model)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 
-class Group(NamedTuple):
+class LayerGroup(NamedTuple):
     """Layers that have one attention window (``None``: the whole context), so that their blocks move together."""
 
     layers: tuple[int, ...]
@@ -35,14 +35,14 @@ class Layout:
     block_tokens: int
 
     @cached_property
-    def groups(self) -> tuple[Group, ...]:
+    def groups(self) -> tuple[LayerGroup, ...]:
         """Groups of equal depth, full attention first. Equal depth lets any page take any slot of a tier."""
         kinds: dict[int | None, list[int]] = {window: [] for window in sorted(self.windows, key=lambda w: w or 0)}
         for layer, window in enumerate(self.windows):
             kinds[window].append(layer)
         depth = math.gcd(*map(len, kinds.values()))
         return tuple(
-            Group(tuple(layers[start : start + depth]), window)
+            LayerGroup(tuple(layers[start : start + depth]), window)
             for window, layers in kinds.items()
             for start in range(0, len(layers), depth)
         )

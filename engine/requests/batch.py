@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..blocks.keys import chain
-from ..blocks.page import Page
-from ..blocks.store import Store
+from ..blocks.page import KVPage
+from ..blocks.store import PageStore
 from ..errors import BudgetError, UnsupportedError
 
 
 @dataclass(frozen=True, eq=False)
-class Passed:
+class PassedTokens:
     """Tokens that a window has passed, and that no page holds. Rows share these as they share pages."""
 
     group: int
@@ -18,18 +18,18 @@ class Passed:
 
 
 @dataclass(eq=False)
-class Row:
+class BlockTable:
     """One sequence. Its leading padding is not stored, so it shares blocks with the same tokens unpadded."""
 
-    pages: list[list[Page | None]]  # by group, then by block; None once it is outside the window
+    pages: list[list[KVPage | None]]  # by group, then by block; None once it is outside the window
     padding: int = 0
     length: int = 0
     tokens: list[int] = field(default_factory=list)  # the leading tokens whose KV depends on nothing but their ids
     keys: list[bytes] = field(default_factory=list)
     resume_at: tuple[int, ...] = ()  # positions where a later prompt is likely to part from this one
-    passed: list[Passed] = field(default_factory=list)
+    passed: list[PassedTokens] = field(default_factory=list)
 
-    def held(self) -> list[Page]:
+    def held(self) -> list[KVPage]:
         """From the end backwards, the order in which to release them."""
         return [page for pages in reversed(list(zip(*self.pages, strict=False))) for page in pages if page]
 
@@ -37,21 +37,21 @@ class Row:
 class Batch:
     """Rows of equal width, which grow a step at a time. Every method needs the store's turn."""
 
-    def __init__(self, store: Store, rows: int, root: bytes | None, recent: int) -> None:
+    def __init__(self, store: PageStore, rows: int, root: bytes | None, recent: int) -> None:
         """``root`` starts the rows' keys; without one their pages are private. ``recent`` blocks are protected."""
         self.store, self.root = store, root
         self._layout, self._recent = store.layout, recent
-        self.rows = [Row([[] for _ in store.layout.groups]) for _ in range(rows)]
+        self.rows = [BlockTable([[] for _ in store.layout.groups]) for _ in range(rows)]
         self.columns = 0
-        self._pinned: set[Page] = set()
+        self._pinned: set[KVPage] = set()
 
     def room(self) -> int:
         """The most columns that the next step should add, so that the blocks it fills fit on the device."""
-        pages, slots, size = self.store.ledger.pages, self.store.tiers.slots, self._layout.block_tokens
+        pages, slots, size = self.store.counters.pages, self.store.tiers.slots, self._layout.block_tokens
         free = min(slots["device"] - pages["fixed"], sum(slots.values()) - pages["held"])
         # A tail that is sealed or shared is copied before it is written.
         tails = [group[-1] for row in self.rows if row.length % size for group in row.pages]
-        free -= sum(tail.sealed or tail.users > 1 for tail in tails if tail)
+        free -= sum(tail.sealed or tail.ref_count > 1 for tail in tails if tail)
         blocks = max(0, free) // (len(self.rows) * len(self._layout.groups))
         return min(-row.length % size + blocks * size or size for row in self.rows)
 
@@ -69,16 +69,16 @@ class Batch:
                     size = self._layout.block_tokens
                     self.store.resize(page, min(size, row.length - index * size))
 
-    def _new_tail(self, group: int, index: int, after: Page | None) -> Page:
+    def _new_tail(self, group: int, index: int, after: KVPage | None) -> KVPage:
         page = self.store.new_page(group, index, after)
-        self.store.ledger.count_total(tail_allocations=self._layout.depth)
+        self.store.counters.count_total(tail_allocations=self._layout.depth)
         return page
 
-    def _own(self, page: Page | None) -> Page:
+    def _own(self, page: KVPage | None) -> KVPage:
         """The page itself if this row may write to it, or else a copy."""
         assert page
         store = self.store
-        if page.users == 1 and not page.sealed:
+        if page.ref_count == 1 and not page.sealed:
             return page
         if page.key is None and self._reopen(page):
             return page
@@ -95,22 +95,22 @@ class Batch:
             store.release(copy)
             raise
         if page.device is None and copy.device is not None:
-            store.ledger.promoted(page.group, page.tier, 1, page.tokens)
-            store.ledger.waited(page.group, seconds)
+            store.counters.promoted(page.group, page.tier, 1, page.tokens)
+            store.counters.waited(page.group, seconds)
         store.release(page)
         return copy
 
-    def _reopen(self, page: Page) -> bool:
-        if page.users > 1 or not page.in_memory or page.moving_to:
+    def _reopen(self, page: KVPage) -> bool:
+        if page.ref_count > 1 or not page.in_memory or page.moving_to:
             return False
         self.store.reopen(page)
-        self.store.ledger.count_total(tail_allocations=self._layout.depth)
+        self.store.counters.count_total(tail_allocations=self._layout.depth)
         return True
 
     def promote(self) -> None:
         """Move pages to the device for as long as it has slots that no request holds."""
-        ledger = self.store.ledger
-        if ledger.pages["held_device"] in (ledger.pages["held"], self.store.tiers.slots["device"]):
+        counters = self.store.counters
+        if counters.pages["held_device"] in (counters.pages["held"], self.store.tiers.slots["device"]):
             return
         for row in self.rows:
             after = None
@@ -134,16 +134,16 @@ class Batch:
                     page = pages[index]
                     assert page
                     page = pages[index] = self.store.seal(page, key)
-                    page.wanted |= index < self.store.config.protected_prefix_blocks or any(
+                    page.resume_point |= index < self.store.config.protected_prefix_blocks or any(
                         index in self._layout.span(group.first_visible(stop - 1), stop) for stop in row.resume_at
                     )
-                self.store.ledger.count_total(block_seals=len(self._layout.windows))
+                self.store.counters.count_total(block_seals=len(self._layout.windows))
         self.protect()
 
     def slide(self) -> None:
         """Let go of the blocks that have left their window."""
         size = self._layout.block_tokens
-        leaving: dict[Page, list[Row]] = {}
+        leaving: dict[KVPage, list[BlockTable]] = {}
         for row in self.rows:
             # The next turn of a chat resumes at the last full block, and needs the window that ends there.
             position = row.length // size * size - 1 if self.root else row.length
@@ -159,24 +159,24 @@ class Batch:
             for _ in rows:
                 self.store.release(page, left_window=True)
             if page.dropped:
-                self.stand_for(rows, page.group, size)
-                self.store.ledger.count_total(discarded_sliding_blocks=self._layout.depth)
+                self.count_passed(rows, page.group, size)
+                self.store.counters.count_total(discarded_sliding_blocks=self._layout.depth)
 
-    def stand_for(self, rows: Sequence[Row], group: int, tokens: int) -> None:
+    def count_passed(self, rows: Sequence[BlockTable], group: int, tokens: int) -> None:
         """Count tokens that these rows have passed, for as long as one of them is here."""
-        passed = Passed(group, tokens)
+        passed = PassedTokens(group, tokens)
         for row in rows:
             row.passed.append(passed)
-        self.store.ledger.count(group, logical_cached_tokens=tokens)
+        self.store.counters.count(group, logical_cached_tokens=tokens)
 
-    def _forget_passed(self, rows: Iterable[Row]) -> None:
+    def _forget_passed(self, rows: Iterable[BlockTable]) -> None:
         """Stop counting what only these rows have passed."""
-        gone: set[Passed] = set()
+        gone: set[PassedTokens] = set()
         for row in rows:
             gone.update(row.passed)
             row.passed.clear()
         for passed in gone.difference(*(row.passed for row in self.rows)):
-            self.store.ledger.count(passed.group, logical_cached_tokens=-passed.tokens)
+            self.store.counters.count(passed.group, logical_cached_tokens=-passed.tokens)
 
     def protect(self) -> None:
         """Pin each row's newest full blocks, and no others."""
@@ -200,7 +200,7 @@ class Batch:
                         "Call activate_past_recording() on the cache before adding tokens that you may take back"
                     )
         self.columns, size = columns, self._layout.block_tokens
-        leaving: list[Page] = []
+        leaving: list[KVPage] = []
         for row, length in zip(self.rows, lengths, strict=True):
             row.padding, row.length = min(row.padding, columns), length
             del row.tokens[length:], row.keys[length // size :]

@@ -7,36 +7,36 @@ from itertools import islice
 from typing import NamedTuple
 
 from ..blocks.keys import chain
-from ..blocks.page import Page
-from ..blocks.store import Store
+from ..blocks.page import KVPage
+from ..blocks.store import PageStore
 from ..config import TIERS, Tier
 from ..errors import LostCopyError, StorageError
-from ..prompt_cache import Library
-from ..telemetry.forecast import Forecast
-from .batch import Batch, Row
+from ..prompt_cache import LoadedPromptCaches
+from ..telemetry.forecast import HitForecast
+from .batch import Batch, BlockTable
 
 logger = logging.getLogger(__name__)
 
 _READ_AHEAD_BYTES = 256 << 20  # With no limit, a long prefix would push its own start out of the kernel's cache.
 
 
-class Prompt(NamedTuple):
+class LookupPrompt(NamedTuple):
     """A row's leading padding, and the tokens after it whose KV depends on nothing but their ids."""
 
     padding: int
     tokens: tuple[int, ...]
 
 
-class Prefixes:
+class PrefixLookup:
     """Looks in the catalog, then in loaded prompt caches. Every method needs the store's turn."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: PageStore) -> None:
         self._store, self._layout = store, store.layout
-        self.library = Library(store.layout, store.ledger)
-        self.forecast = None if store.layout.sliding else Forecast(store)
+        self.prompt_caches = LoadedPromptCaches(store.layout, store.counters)
+        self.forecast = None if store.layout.sliding else HitForecast(store)
         self._unreadable: set[tuple[bytes | None, int]] = set()  # Left out of this lookup, and tried in the next.
 
-    def attach(self, batch: Batch, prompts: Sequence[Prompt], most: int) -> None:
+    def attach(self, batch: Batch, prompts: Sequence[LookupPrompt], most: int) -> None:
         """Fill an empty batch with as many columns as all its prompts have cached, and ``most`` at most."""
         assert batch.root
         self._unreadable.clear()
@@ -50,7 +50,7 @@ class Prefixes:
         batch.protect()
 
         hits: Counter[str] = Counter()
-        with self._store.ledger.lock:
+        with self._store.counters.lock:
             # Beams and samples of one prompt are one lookup.
             for prompt, row in dict(zip(prompts, batch.rows, strict=True)).items():
                 hits["query_tokens"] += len(prompt.tokens)
@@ -58,13 +58,13 @@ class Prefixes:
                 alike = [each for each, its in zip(batch.rows, prompts, strict=True) if its == prompt]
                 for group, pages in enumerate(row.pages):
                     gone = sum(not self._store.catalog.find(key, group) for key in chains[prompt][: len(pages)])
-                    batch.stand_for(alike, group, gone * size)
-            self._store.ledger.count_total(**hits)
+                    batch.count_passed(alike, group, gone * size)
+            self._store.counters.count_total(**hits)
         if self.forecast:
             for prompt, keys in chains.items():
                 self.forecast.looked_up(keys, len(prompt.tokens), max(0, most - prompt.padding))
 
-    def _count_hits(self, row: Row, found: dict[Page, Tier], hits: Counter[str]) -> None:
+    def _count_hits(self, row: BlockTable, found: dict[KVPage, Tier], hits: Counter[str]) -> None:
         """A token's tier is the slowest that any layer got it from; one behind every window takes the next block's."""
         size, tier = self._layout.block_tokens, TIERS[0]
         for index in reversed(range(self._layout.blocks(row.length))):
@@ -75,7 +75,7 @@ class Prefixes:
     def _has(self, key: bytes, group: int) -> bool:
         if (key, group) in self._unreadable:
             return False
-        return self._store.catalog.find(key, group) is not None or self.library.has(key, group)
+        return self._store.catalog.find(key, group) is not None or self.prompt_caches.has(key, group)
 
     def _leading(self, keys: list[bytes]) -> int:
         """How many leading blocks every full-attention layer has."""
@@ -103,7 +103,7 @@ class Prefixes:
             tokens = (tokens - 1) // size * size
         return tokens
 
-    def _columns(self, chains: dict[Prompt, list[bytes]], columns: int) -> int:
+    def _columns(self, chains: dict[LookupPrompt, list[bytes]], columns: int) -> int:
         """Cutting one row short can move another's window onto blocks that are gone, hence the repetition."""
         while True:
             reach = min(row.padding + self._longest(keys, columns - row.padding) for row, keys in chains.items())
@@ -112,11 +112,11 @@ class Prefixes:
             columns = reach
 
     def _take(
-        self, batch: Batch, prompts: Sequence[Prompt], chains: dict[Prompt, list[bytes]], columns: int
-    ) -> dict[Page, Tier] | None:
+        self, batch: Batch, prompts: Sequence[LookupPrompt], chains: dict[LookupPrompt, list[bytes]], columns: int
+    ) -> dict[KVPage, Tier] | None:
         """Hold and verify the pages. Returns the tier that each was in, or ``None`` if one turned out bad."""
         store, size = self._store, self._layout.block_tokens
-        found: dict[Page, Tier] = {}
+        found: dict[KVPage, Tier] = {}
         missing = []
         batch.columns = columns
         for row, prompt in zip(batch.rows, prompts, strict=True):
@@ -127,7 +127,7 @@ class Prefixes:
             for index, group in self._needed(row.length):
                 if page := store.catalog.find(chains[prompt][index], group):
                     store.hold(page, index)
-                    row.pages[group][index], found[page], page.wanted = page, page.tier, True
+                    row.pages[group][index], found[page], page.resume_point = page, page.tier, True
                 else:
                     missing.append((row, chains[prompt][index], group, index))
         # Only now that all are held can making room for one not evict another.
@@ -140,7 +140,7 @@ class Prefixes:
             row.pages[group][index], found[page] = page, "disk"
         return found
 
-    def _verify(self, pages: list[Page]) -> bool:
+    def _verify(self, pages: list[KVPage]) -> bool:
         store, after = self._store, None
         files = iter([page.file for page in pages if page.file and not page.in_memory])
         self._read_ahead(files, _READ_AHEAD_BYTES // self._layout.page_bytes)
@@ -148,7 +148,7 @@ class Prefixes:
             if not page.in_memory:
                 self._read_ahead(files, 1)
             if page.moving_to:
-                store.ledger.count(page.group, in_flight_waits=1)
+                store.counters.count(page.group, in_flight_waits=1)
                 store.transfers.wait_for(page, stay=True)
             try:
                 if page.device is None and not store.placement.promote(page, after) and not page.in_memory:
@@ -167,14 +167,14 @@ class Prefixes:
             assert self._store.tiers.disk
             self._store.tiers.disk.read_ahead(name)
 
-    def _import(self, key: bytes, group: int, index: int, after: Page | None) -> Page | None:
+    def _import(self, key: bytes, group: int, index: int, after: KVPage | None) -> KVPage | None:
         store = self._store
         if page := store.catalog.find(key, group):
             store.hold(page, index)
             return page
         page = store.new_page(group, index, after)
         try:
-            self.library.read(key, group, store.tiers.memory(page))
+            self.prompt_caches.read(key, group, store.tiers.memory(page))
         except BaseException as error:
             store.release(page)
             if not isinstance(error, StorageError):
@@ -183,5 +183,5 @@ class Prefixes:
             logger.warning("%s. The prefix is computed again", error)
             return None
         store.resize(page, self._layout.block_tokens)
-        page.wanted = True
+        page.resume_point = True
         return store.seal(page, key)

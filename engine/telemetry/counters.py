@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from ...reports.types import MAX_LAYER_ROWS, CacheLayerResidencyReport, CacheLayerResidencyStats, CacheResidencyReport
-from ..blocks.page import Page
+from ..blocks.page import KVPage
 from ..config import Tier
 from ..layout.groups import Layout
 
@@ -31,7 +31,7 @@ _EVENTS = (
 _QUEUE = ("queue_capacity", "queue_peak_occupancy", "queue_backpressure")
 
 
-class Ledger:
+class Counters:
     """Figures for one layer of each group, since a group's layers fare alike, and figures that belong to no layer.
 
     ``lock`` is held only for arithmetic. Hold it across several calls to make them one event.
@@ -61,11 +61,11 @@ class Ledger:
         """The files of other models, which share the folder's budget."""
         return self._unowned["current_disk_bytes"]
 
-    def tally(self, page: Page, sign: int) -> None:
+    def tally(self, page: KVPage, sign: int) -> None:
         """Add a page's present state to the gauges, or take it out."""
         layout, stats = self._layout, self._groups[page.group]
         size = sign * page.tokens * layout.token_bytes
-        held = sign * (page.users > 0)
+        held = sign * (page.ref_count > 0)
         places = (
             ("device", page.device, size),
             ("host", page.host, sign * layout.block_bytes),

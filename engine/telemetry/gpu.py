@@ -12,7 +12,7 @@ from ...reports.types import GpuReport
 INTERVAL = 1.0  # seconds between readings, and the longest wait for one
 
 
-class GpuWatch:
+class GpuMonitor:
     """Reads on a thread of its own, so that a report never waits for the driver.
 
     ``latest`` is ``None`` where nothing is being read, and empty while NVML gives nothing for this card.
@@ -42,7 +42,7 @@ def _uuids(device: torch.device) -> tuple[str, ...]:
     return ()
 
 
-def _keep_reading(owner: "weakref.ref[GpuWatch]", stopped: threading.Event, uuids: tuple[str, ...]) -> None:
+def _keep_reading(owner: "weakref.ref[GpuMonitor]", stopped: threading.Event, uuids: tuple[str, ...]) -> None:
     """``owner`` is weak, so that this also ends when an engine is dropped unclosed."""
     reader = GpuReader()
     while not stopped.is_set():

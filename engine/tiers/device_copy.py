@@ -27,7 +27,7 @@ class _Finished:
         pass
 
 
-class Link:
+class DeviceCopier:
     """Plain copies, finished when ``copy`` returns."""
 
     asynchronous = False
@@ -46,7 +46,7 @@ class Link:
         """Wait for the computation queued so far, so that any thread may read what it wrote."""
 
 
-class CudaLink(Link):
+class CudaCopier(DeviceCopier):
     """Copies on a stream of their own, beside the computation."""
 
     asynchronous = True
@@ -78,5 +78,5 @@ class CudaLink(Link):
         torch.cuda.current_stream(self._device).synchronize()
 
 
-def link_to(device: torch.device) -> Link:
-    return CudaLink(device) if device.type == "cuda" else Link()
+def copier_for(device: torch.device) -> DeviceCopier:
+    return CudaCopier(device) if device.type == "cuda" else DeviceCopier()

@@ -30,7 +30,7 @@ _HEADER = struct.Struct("<8sIIQ")  # magic, version, blocks, bytes of a block
 _NAME = re.compile(rf"([0-9a-f]{{16}})-(\d+)-([0-9a-f]{{{2 * KEY_BYTES}}})\.(kv|live)(\.part)?", re.ASCII)
 
 
-class Disk:
+class DiskTier:
     """A file is a header, then each layer's block followed by its checksum, which covers the file's name too.
 
     ``read`` and ``write`` are safe in any thread. Files are not synced: after a power cut a torn one fails its
@@ -48,7 +48,7 @@ class Disk:
         self._readers = ThreadPoolExecutor(_MOST_READERS - 1, thread_name_prefix="kvgauge-read")
         try:
             folder = os.path.expanduser(path)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
-            self.folder, self._lock = _claim(Path(folder).absolute())
+            self.folder, self._lock = _lock_folder(Path(folder).absolute())
         except OSError as error:
             raise StorageError(
                 f"cannot use disk_path {path}: {error.strerror}. Name a folder you can write to"
@@ -197,7 +197,7 @@ def _create(path: Path) -> int:
     return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
 
 
-def _claim(path: Path) -> tuple[Path, BinaryIO]:
+def _lock_folder(path: Path) -> tuple[Path, BinaryIO]:
     """Lock the first numbered folder that no other engine holds. The lock ends with the process, however it ends."""
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
     for number in range(_MOST_ENGINES):

@@ -8,7 +8,7 @@ from ..errors import BudgetError
 from ..layout.groups import Layout
 
 
-class Slab:
+class MemoryTier:
     """``data[level, slot]`` is a block. A layer's blocks in neighbouring slots form one tensor, with no copy."""
 
     def __init__(self, tier: Tier, budget: int, layout: Layout, device: torch.device) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from ...common.log_throttle import Throttle
+from ...common.log_throttle import LogThrottle
 from ..routes.web import PROBES
 from .webconfig import WebConfig, load_web_config
 
@@ -21,14 +21,14 @@ MAX_WAITING_PASSWORD_CHECKS = 16
 log = logging.getLogger("kvgauge.access")
 
 
-class Access:
+class WebAuth:
     def __init__(self, path: Path | None) -> None:
         self._path = path
         self._config = load_web_config(path) if path else WebConfig()
         if path and not (self._config.tls or self._config.users):
             log.warning("%s sets neither TLS nor users, so the web listener is open to all", path)
         self._loaded = self._stamp()
-        self._throttle = Throttle(log)
+        self._throttle = LogThrottle(log)
         # bcrypt is slow on purpose. It gets one thread, and a password that passed is remembered by a keyed digest.
         self._worker = ThreadPoolExecutor(1, "kvgauge-bcrypt")
         self._waiting = 0

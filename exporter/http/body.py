@@ -23,7 +23,7 @@ class RefusalError(Exception):
         self.reason = reason
 
 
-class Bodies:
+class BodyReader:
     """Bodies take turns from when they turn out large until they are decoded. Small ones never wait."""
 
     def __init__(self, limit: int) -> None:

@@ -11,14 +11,14 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from ...common.log_throttle import Throttle
+from ...common.log_throttle import LogThrottle
 
 MAX_CONNECTIONS = 256
 FIRST_REQUEST_TIMEOUT = 10.0
 IDLE_TIMEOUT = 120.0
 
 log = logging.getLogger("kvgauge.http")
-_throttle = Throttle(log)
+_throttle = LogThrottle(log)
 
 
 def _not_the_clients_fault(record: logging.LogRecord) -> bool:

@@ -15,7 +15,7 @@ CROWDED_WRITE_TIMEOUT = 0.5
 _PIECE = 256 * 1024
 
 
-class Sender:
+class ResponseStreamer:
     """One thread makes all the answers, so probes and pushes are served meanwhile."""
 
     def __init__(self) -> None:

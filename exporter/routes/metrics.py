@@ -9,7 +9,7 @@ from importlib.metadata import version
 from ...collectors.metrics.samples import Collector
 from ...collectors.metrics.table import BUILD_INFO, COLLECTOR_DURATION, COLLECTOR_SUCCESS
 from ...collectors.snapshot import NO_LABELS, Labels, LayerSamples, Metric, Sample, Snapshot
-from ...common.log_throttle import Throttle
+from ...common.log_throttle import LogThrottle
 
 OPENMETRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
 TEXT_1 = "text/plain; version=1.0.0; charset=utf-8; escaping=underscores"
@@ -25,7 +25,7 @@ _OFFERS = {
     ("*/*", None): TEXT,
 }
 
-_throttle = Throttle(logging.getLogger("kvgauge.scrape"))
+_throttle = LogThrottle(logging.getLogger("kvgauge.scrape"))
 
 
 def _preferences(header: str) -> list[tuple[str, dict[str, str]]]:

@@ -15,13 +15,13 @@ from aiohttp.typedefs import Handler
 from ...collectors.metrics.table import REPORTS_ACCEPTED, REPORTS_PARTIAL, REPORTS_REFUSED
 from ...collectors.snapshot import NO_LABELS, Labels, Sample, Snapshot
 from ...common.files import read_token
-from ...common.log_throttle import Throttle
+from ...common.log_throttle import LogThrottle
 from ...reports.codec import Format, decode, encode
 from ...reports.errors import ReportError, ReportTooLargeError
 from ...reports.transport import REPORTS_PATH
-from ..http.body import LARGE_BODY, Bodies, RefusalError
-from ..http.streaming import Sender
-from ..sources.pushed import OutOfOrderError, Store, StoreFullError
+from ..http.body import LARGE_BODY, BodyReader, RefusalError
+from ..http.streaming import ResponseStreamer
+from ..sources.pushed import OutOfOrderError, PushedReports, StoreFullError
 
 REFUSALS = ("invalid", "too_large", "timeout", "conflict", "too_many_sources", "out_of_order", "unauthorized")
 _MSGPACK = ("application/msgpack", "application/x-msgpack", "application/vnd.msgpack")
@@ -33,15 +33,17 @@ def json_response(content: object, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(content) + b"\n", status=status, content_type="application/json")
 
 
-class PushApi:
-    def __init__(self, store: Store, max_body: int, upstreams: Collection[str], token_file: Path | None) -> None:
+class PushRoutes:
+    def __init__(
+        self, store: PushedReports, max_body: int, upstreams: Collection[str], token_file: Path | None
+    ) -> None:
         self._store = store
-        self._bodies = Bodies(max_body)
+        self._bodies = BodyReader(max_body)
         self._upstreams = upstreams
         self._token_file = token_file
         self._worker = ThreadPoolExecutor(1, "kvgauge-decode")
-        self._sender = Sender()
-        self._throttle = Throttle(log)
+        self._streamer = ResponseStreamer()
+        self._throttle = LogThrottle(log)
         self._accepted = 0
         self._partial = 0
         self._refused = dict.fromkeys(REFUSALS, 0)
@@ -129,7 +131,7 @@ class PushApi:
         response = web.StreamResponse(headers={"Content-Type": "application/json"})
         reports = [source.report for source in self._store.sources() if not source.down]
         items = (b"," * bool(position) + encode(report) for position, report in enumerate(reports))
-        await self._sender.send(request, response, itertools.chain([b"["], items, [b"]\n"]))
+        await self._streamer.send(request, response, itertools.chain([b"["], items, [b"]\n"]))
         return response
 
     async def _delete(self, request: web.Request) -> web.Response:

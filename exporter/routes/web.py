@@ -11,7 +11,7 @@ from ...collectors.metrics.render import render
 from ...collectors.metrics.samples import Collector
 from ...collectors.snapshot import Snapshot
 from ...reports.transport import REPORTS_PATH
-from ..http.streaming import Sender
+from ..http.streaming import ResponseStreamer
 from .metrics import OPENMETRICS, accepts_gzip, choose_content_type, run_collectors
 from .push import json_response
 from .status import CONTENT_SECURITY_POLICY, status_page
@@ -25,7 +25,7 @@ _STATUS_HEADERS = {
 }
 
 
-class Pages:
+class WebRoutes:
     """``snapshot`` is given the seconds that the scraper will wait, if it said."""
 
     def __init__(
@@ -41,7 +41,7 @@ class Pages:
         self._snapshot = snapshot
         self._collectors = collectors
         self._telemetry_path = telemetry_path
-        self._sender = Sender()
+        self._streamer = ResponseStreamer()
         self._scrape_waiters: list[asyncio.Event] = []
 
     def application(self) -> web.Application:
@@ -70,7 +70,7 @@ class Pages:
         def page() -> Iterator[bytes]:
             yield from render(run_collectors(self._collectors, snapshot), content_type == OPENMETRICS)
 
-        if await self._sender.send(request, response, page()):
+        if await self._streamer.send(request, response, page()):
             for waiter in waiters:
                 waiter.set()
         return response
@@ -82,7 +82,7 @@ class Pages:
         def page() -> Iterator[bytes]:
             yield status_page(snapshot, self._telemetry_path).encode(errors="replace")
 
-        await self._sender.send(request, response, page())
+        await self._streamer.send(request, response, page())
         return response
 
     async def _status_api(self, request: web.Request) -> web.StreamResponse:
@@ -92,7 +92,7 @@ class Pages:
         def page() -> Iterator[bytes]:
             yield msgspec.json.encode({"sources": [diagnose(snapshot, source) for source in snapshot.sources]}) + b"\n"
 
-        await self._sender.send(request, response, page())
+        await self._streamer.send(request, response, page())
         return response
 
     async def _probe(self, _: web.Request) -> web.Response:

@@ -29,7 +29,7 @@ class _Feed:
     replicas: dict[int, Replica] = field(default_factory=dict)
 
 
-class Events:
+class EventFeeds:
     """Raises ``ValueError`` if an endpoint cannot be used."""
 
     def __init__(

@@ -33,7 +33,7 @@ class FetchError(Exception):
 
 
 @dataclass(frozen=True)
-class Body:
+class FetchedBody:
     text: str
     content_type: str
 
@@ -48,7 +48,7 @@ def parse_url(text: str) -> URL:
     raise ValueError("the URL must read like http://localhost:8000/metrics")
 
 
-def shown(url: URL) -> str:
+def without_secrets(url: URL) -> str:
     """Without the parts that may be secret."""
     return str(url.with_user(None).with_query(None).with_fragment(None))
 
@@ -59,7 +59,7 @@ def open_session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar(), headers={"Accept": _ACCEPT})
 
 
-class Client:
+class UpstreamClient:
     """One engine's credentials and limits. Raises ``ValueError`` if a file is unusable."""
 
     def __init__(self, url: URL, max_size: int, token_file: Path | None, ca_file: Path | None) -> None:
@@ -82,7 +82,7 @@ class Client:
         """The URL of ``path`` on the same server, under the same prefix as the page."""
         return self.url.with_path(re.sub(r"/[^/]*/?$", "", self.url.path, count=1) + f"/{path}")
 
-    async def get(self, session: aiohttp.ClientSession, url: URL) -> Body:
+    async def get(self, session: aiohttp.ClientSession, url: URL) -> FetchedBody:
         try:
             headers = self._authorization()
             for _ in range(MAX_REDIRECTS + 1):
@@ -104,7 +104,7 @@ class Client:
             return {"Authorization": f"Bearer {read_token(self._token_file)}"}  # Each time, as Secrets are rotated.
         return {"Authorization": f"Basic {self._basic}"} if self._basic else {}
 
-    async def _read(self, response: aiohttp.ClientResponse) -> Body:
+    async def _read(self, response: aiohttp.ClientResponse) -> FetchedBody:
         if response.status != 200:
             reason, hint = _STATUS_HINTS.get(response.status, ("unreachable", ""))
             raise FetchError(reason, f"it answers HTTP {response.status}{hint and f'; {hint}'}", response.status)
@@ -114,7 +114,7 @@ class Client:
             if len(body) > self._max_size:
                 raise FetchError("invalid", f"it is over {format_size(self._max_size)}, the limit on a page's size")
         try:
-            return Body(decode_text(bytes(body)), response.content_type)
+            return FetchedBody(decode_text(bytes(body)), response.content_type)
         except ValueError:
             raise FetchError("invalid", "it is not UTF-8 text") from None
 

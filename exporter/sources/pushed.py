@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from ...collectors.snapshot import Advice, Source
-from ...common.log_throttle import Throttle
+from ...common.log_throttle import LogThrottle
 from ...reports import Report
 
 FORGET_AFTER = 15 * 60.0
@@ -33,7 +33,7 @@ class _Entry:
     contested_until: float = 0
 
 
-class Store:
+class PushedReports:
     """Ages are read from a monotonic clock, so that a step of the wall clock neither expires a report nor keeps one."""
 
     def __init__(
@@ -50,7 +50,7 @@ class Store:
         # What each expected source reads as while no rank of it is here.
         self._expected: dict[str | None, Source] = {name: _awaited(name) for name in expected}
         self._keep_finals = False
-        self._throttle = Throttle(log)
+        self._throttle = LogThrottle(log)
 
     def put(self, report: Report) -> None:
         key = (report.source, report.dp_rank)

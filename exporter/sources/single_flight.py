@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 _Result = TypeVar("_Result")
 
 
-class Shared(Generic[_Result]):
+class SingleFlight(Generic[_Result]):
     """Whoever asks while the work is under way gets its result. Nothing is kept for a later caller."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from zmq.utils.monitor import parse_monitor_message
 
 from ...collectors.events.replica import Replica
 from ...collectors.events.wire import END_OF_REPLAY, MAX_MESSAGE_BYTES, MalformedError, Message, decode_message
-from ...common.log_throttle import Throttle
+from ...common.log_throttle import LogThrottle
 
 QUEUED_MESSAGES = 256
 REPLAY_TIMEOUT = 2.0
@@ -39,7 +39,7 @@ class Subscriber:
         self._replay_endpoint = replay
         self._replica_of = replica_of
         self._replica = replica_of(None)
-        self._throttle = Throttle(log)
+        self._throttle = LogThrottle(log)
         self._last_live: dict[Replica, int] = {}
         self._peers = 0
         self._rested = time.monotonic()

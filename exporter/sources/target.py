@@ -13,11 +13,11 @@ import msgspec
 from ...collectors.adapter import Extra, Reading
 from ...collectors.page import Page, PageError
 from ...collectors.snapshot import Advice, Source
-from ...collectors.upstream import History, UnknownEngineError, detect, parse
+from ...collectors.upstream import PageHistory, UnknownUpstreamError, detect, parse
 from ...reports import Report
 from ...reports.types import Reason
-from .fetch import Body, Client, FetchError, shown
-from .single_flight import Shared
+from .fetch import FetchedBody, FetchError, UpstreamClient, without_secrets
+from .single_flight import SingleFlight
 
 EXTRA_WAIT = 0.5
 EXTRA_RETRY = 60.0
@@ -26,7 +26,7 @@ log = logging.getLogger("kvgauge.upstream")
 
 
 @dataclass
-class _Kept:
+class _ExtraState:
     """An extra's last answer, and the request for the next."""
 
     value: object = None
@@ -34,18 +34,18 @@ class _Kept:
     asking: asyncio.Task[None] | None = None
 
 
-class Upstream:
+class Target:
     def __init__(
-        self, name: str, client: Client, timeout: float, join: Callable[[str, Reading, int], None] | None = None
+        self, name: str, client: UpstreamClient, timeout: float, join: Callable[[str, Reading, int], None] | None = None
     ) -> None:
         self._name = name
         self._client = client
         self._timeout = timeout
         self._join = join
-        self._history = History(name)
-        self._reading: Shared[list[Source]] = Shared()
+        self._history = PageHistory(name)
+        self._reading: SingleFlight[list[Source]] = SingleFlight()
         self._parser = ThreadPoolExecutor(1, "kvgauge-parse")
-        self._extras: dict[str, _Kept] = {}
+        self._extras: dict[str, _ExtraState] = {}
         self._read_at: float | None = None
         self._problem: str | None = ""
 
@@ -71,7 +71,7 @@ class Upstream:
         except FetchError as error:
             return self._down(error.reason, str(error))
         except PageError as error:
-            return self._down("unsupported" if isinstance(error, UnknownEngineError) else "invalid", str(error))
+            return self._down("unsupported" if isinstance(error, UnknownUpstreamError) else "invalid", str(error))
         except Exception as error:  # An adapter's fault costs its own source, not the scrape.
             return self._down("invalid", f"its adapter failed: {error!r}")
         if self._history.restarts > restarts:  # It may have come back with other flags.
@@ -83,7 +83,7 @@ class Upstream:
         return sources
 
     def _down(self, reason: Reason, problem: str) -> list[Source]:
-        message = f"Cannot read {shown(self._client.url)}: {problem}."
+        message = f"Cannot read {without_secrets(self._client.url)}: {problem}."
         if problem != self._problem:
             self._problem = problem
             log.warning("upstream %r is down. %s", self._name, message)
@@ -94,7 +94,7 @@ class Upstream:
         wanted = {name: extra for name, extra in detect(page)[0].extras.items() if extra.when(page)}
         asked = []
         for name, extra in wanted.items():
-            kept = self._extras.setdefault(name, _Kept())
+            kept = self._extras.setdefault(name, _ExtraState())
             if not extra.max_age:
                 kept.value = None
             if time.monotonic() >= kept.due and (kept.asking is None or kept.asking.done()):
@@ -104,7 +104,7 @@ class Upstream:
             await asyncio.wait(asked, timeout=max(wait, 0))
         return {name: self._extras[name].value for name in wanted}
 
-    async def _ask(self, session: aiohttp.ClientSession, extra: Extra, kept: _Kept) -> None:
+    async def _ask(self, session: aiohttp.ClientSession, extra: Extra, kept: _ExtraState) -> None:
         kept.due = time.monotonic() + EXTRA_RETRY
         for path in extra.paths:
             try:
@@ -120,7 +120,7 @@ class Upstream:
             return
 
 
-def parse_body(body: Body) -> Page:
+def parse_body(body: FetchedBody) -> Page:
     page = parse(body.text)
     ending = "# EOF" if body.content_type == "application/openmetrics-text" else ""
     # Every line of a page ends in a newline; without one, the last value may have lost digits.

@@ -12,16 +12,16 @@ from yarl import URL
 
 from ...collectors.metrics.samples import Collector
 from ...collectors.snapshot import Source
-from .event_feeds import Events
-from .fetch import Client, open_session
-from .target import Upstream
+from .event_feeds import EventFeeds
+from .fetch import UpstreamClient, open_session
+from .target import Target
 
 # The share left of the scraper's own timeout, for rendering and sending the page.
 SCRAPE_MARGIN = 0.2
 
 
 @dataclass(frozen=True)
-class EngineSettings:
+class UpstreamSettings:
     """The ``--upstream`` and ``--events`` flags of ``kvgauge serve``."""
 
     upstream: Sequence[tuple[str, URL]]
@@ -51,15 +51,17 @@ class EngineSettings:
                     raise ValueError(f"{flag} names {name!r} twice; give each upstream a name of its own")
 
 
-class Engines:
-    def __init__(self, settings: EngineSettings) -> None:
+class TargetSet:
+    def __init__(self, settings: UpstreamSettings) -> None:
         settings.check()
-        self._events = Events(settings.events, settings.events_bind, settings.events_replay, settings.events_max_blocks)
+        self._events = EventFeeds(
+            settings.events, settings.events_bind, settings.events_replay, settings.events_max_blocks
+        )
         tokens, authorities = dict(settings.upstream_token_file), dict(settings.upstream_ca_file)
         self._upstreams = {
-            name: Upstream(
+            name: Target(
                 name,
-                Client(url, settings.upstream_max_size, tokens.get(name), authorities.get(name)),
+                UpstreamClient(url, settings.upstream_max_size, tokens.get(name), authorities.get(name)),
                 settings.upstream_timeout,
                 partial(self._events.join, name) if name in self._events else None,
             )

@@ -6,9 +6,9 @@ import socket
 import pytest
 
 from tests.support.processes import Process, closed_port
-from tests.support.sidecar import Sidecar
+from tests.support.sidecar import SidecarProcess
 from tests.support.tools import KVGAUGE, run
-from tests.support.web import Page, request
+from tests.support.web import Scrape, request
 
 
 @pytest.mark.parametrize("model", [["--tiny"], []], ids=["tiny", "SmolLM2"])
@@ -21,7 +21,7 @@ def test_it_uses_every_tier_shows_an_absence_and_cleans_up(model, tmp_path):
         address = demo.wait_until(lambda: re.search(r"Status page: http://(127.0.0.1:\d+)/\n", demo.log()), 120)[1]
 
         def warm():
-            page = Page(request("GET", f"http://{address}/metrics").text)
+            page = Scrape(request("GET", f"http://{address}/metrics").text)
             held = page.by("tier", "kvcache_tier_bytes", source="demo")
             hits = page.by("tier", "kvcache_prefix_hit_tokens_total", source="demo")
             return len(held) == 3 and all(held.values()) and any(hits.values()) and page
@@ -42,7 +42,7 @@ def test_it_uses_every_tier_shows_an_absence_and_cleans_up(model, tmp_path):
 
 
 def test_it_ends_by_itself_with_final_reports():
-    with Sidecar() as sidecar:
+    with SidecarProcess() as sidecar:
         result = run("demo", "--tiny", "--duration=1s", f"--push={sidecar.push_url}", "--source=mine")
         assert (result.returncode, "Status page" in result.stdout) == (0, False)
         assert {each["source"]: each["final"] for each in sidecar.reports()} == {

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from tests.support.processes import closed_port
-from tests.support.sidecar import Sidecar
+from tests.support.sidecar import SidecarProcess
 from tests.support.tools import run
-from tests.support.upstream import CAPTURES, FakeEngine, capture
+from tests.support.upstream import CAPTURES, FakeUpstream, capture
 
 SGLANG = CAPTURES / "sglang-1.0.1/metrics-5-after-pressure.txt"
 
@@ -26,8 +26,8 @@ def test_it_prints_values_reasons_fixes_and_misleading_figures():
 
 
 def test_an_engine_its_sidecar_and_their_saved_pages_agree(tmp_path):
-    with FakeEngine().show("sglang-1.0.1", "5-after-pressure") as engine:
-        with Sidecar(f"--upstream=engine={engine.url}") as sidecar:
+    with FakeUpstream().show("sglang-1.0.1", "5-after-pressure") as engine:
+        with SidecarProcess(f"--upstream=engine={engine.url}") as sidecar:
             saved = tmp_path / "sidecar.txt"
             saved.write_text(sidecar.get("/metrics").text)
             direct, through = diagnosis(engine.base), diagnosis(sidecar.web)
@@ -46,7 +46,7 @@ def test_an_engine_its_sidecar_and_their_saved_pages_agree(tmp_path):
 
 
 def test_tensorrt_llms_json_page_is_never_read():
-    with FakeEngine("[]") as engine:
+    with FakeUpstream("[]") as engine:
         engine.routes["/prometheus/metrics"] = "trtllm_kv_cache_utilization 0.5\n"
         assert diagnosis(engine.base)["signals"]["usage"]["value"] == 0.5
         assert engine.asked("/metrics") == []
@@ -57,7 +57,7 @@ def test_require_is_a_deployment_check():
     result = run("doctor", SGLANG, "--require", "forecast", "--json")
     assert (result.returncode, len(json.loads(result.stdout)["sources"])) == (1, 1)
     assert "forecast of engine (disabled)" in result.stderr
-    with Sidecar() as sidecar:
+    with SidecarProcess() as sidecar:
         assert "there is no source" in run("doctor", sidecar.web, "--require", "usage").stderr
 
 

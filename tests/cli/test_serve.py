@@ -11,9 +11,9 @@ import pytest
 from kvgauge.cli.serve import serve
 from tests.support.processes import wait_for
 from tests.support.reports import full_report
-from tests.support.sidecar import Sidecar
+from tests.support.sidecar import SidecarProcess
 from tests.support.tools import KVGAUGE
-from tests.support.web import Page
+from tests.support.web import Scrape
 
 
 def refused(*flags, web="127.0.0.1:0"):
@@ -37,9 +37,9 @@ def test_variables_work_and_those_that_kubernetes_injects_do_no_harm():
     }
     for service in ("KVGAUGE", "KVGAUGE_PUSH", "KVGAUGE_WEB"):
         variables |= {f"{service}_PORT": "tcp://127.0.0.1:1", f"{service}_SERVICE_HOST": "127.0.0.1"}
-    with Sidecar("--no-collector.nvml", env=variables) as sidecar:
+    with SidecarProcess("--no-collector.nvml", env=variables) as sidecar:
         sidecar.push(full_report("a"))
-        page = Page(sidecar.get("/m").text)
+        page = Scrape(sidecar.get("/m").text)
         assert page.by("source", "kvcache_source_up") == {"a": 1, "b": 0}
         assert "kvcache_layer_" not in page.text and "kvcache_gpu_" not in page.text
         assert page.reason("gpu", source="a") == "disabled"
@@ -48,7 +48,7 @@ def test_variables_work_and_those_that_kubernetes_injects_do_no_harm():
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_ends_it_cleanly_with_a_client_connected(tmp_path, number):
-    with Sidecar(push=f"unix:{tmp_path}/s") as sidecar, socket.create_connection(sidecar.address.split(":")):
+    with SidecarProcess(push=f"unix:{tmp_path}/s") as sidecar, socket.create_connection(sidecar.address.split(":")):
         sidecar.process.send_signal(number)
         assert sidecar.process.wait(15) == 0
         assert [line.split()[1] for line in sidecar.log().splitlines()] == ["level=INFO"] * 2
@@ -64,7 +64,7 @@ def test_sigterm_ends_it_cleanly_while_it_starts(tmp_path):
 
 
 def test_it_never_loads_torch():
-    with Sidecar() as sidecar:
+    with SidecarProcess() as sidecar:
         sidecar.push(full_report())
         sidecar.scrape(), sidecar.get("/")
         libraries = Path(f"/proc/{sidecar.process.pid}/maps").read_text()
@@ -90,17 +90,17 @@ def test_a_bad_flag_names_the_fix(flags, message):
 
 
 def test_an_address_in_use_is_named_and_its_owner_is_undisturbed(tmp_path):
-    with Sidecar(push=f"unix:{tmp_path}/s") as sidecar:
+    with SidecarProcess(push=f"unix:{tmp_path}/s") as sidecar:
         assert f"{sidecar.address} is in use" in refused(web=sidecar.address)
         assert "is in use" in refused("--push.listen-address", sidecar.push_url)
         assert (tmp_path / "s").is_socket()
 
 
 def test_a_stale_socket_is_replaced_and_a_file_is_not(tmp_path):
-    with Sidecar(push=f"unix:{tmp_path}/s") as killed:
+    with SidecarProcess(push=f"unix:{tmp_path}/s") as killed:
         killed.kill()
     assert (tmp_path / "s").is_socket()
-    with Sidecar(push=f"unix:{tmp_path}/s"), socket.socket(socket.AF_UNIX) as client:
+    with SidecarProcess(push=f"unix:{tmp_path}/s"), socket.socket(socket.AF_UNIX) as client:
         client.connect(f"{tmp_path}/s")
     (tmp_path / "notes").write_text("mine")
     assert "not a socket" in refused("--push.listen-address", f"unix:{tmp_path}/notes")
@@ -108,7 +108,7 @@ def test_a_stale_socket_is_replaced_and_a_file_is_not(tmp_path):
 
 
 def test_on_sigterm_it_waits_for_one_more_scrape():
-    with Sidecar("--web.shutdown-wait", "5m") as sidecar:
+    with SidecarProcess("--web.shutdown-wait", "5m") as sidecar:
         sidecar.process.terminate()
         wait_for(lambda: "stopping after the next scrape" in sidecar.log())
         sidecar.push({"source": "job", "final": True, "residency": {"evictions": 7}})
@@ -119,7 +119,7 @@ def test_on_sigterm_it_waits_for_one_more_scrape():
 
 @pytest.mark.parametrize(("limit", "signals"), [("200ms", 1), ("5m", 2)])
 def test_that_wait_ends_at_its_limit_or_at_a_second_signal(limit, signals):
-    with Sidecar("--web.shutdown-wait", limit) as sidecar:
+    with SidecarProcess("--web.shutdown-wait", limit) as sidecar:
         for _ in range(signals):
             sidecar.process.terminate()
             wait_for(lambda: "stopping" in sidecar.log())

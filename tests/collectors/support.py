@@ -3,8 +3,8 @@
 from kvgauge.collectors.metrics.render import render
 from kvgauge.collectors.metrics.samples import COLLECTORS
 from kvgauge.collectors.snapshot import Snapshot
-from kvgauge.collectors.upstream import History, parse
-from tests.support.web import Page
+from kvgauge.collectors.upstream import PageHistory, parse
+from tests.support.web import Scrape
 
 QUERIES, HITS = "kvcache_prefix_query_tokens_total", "kvcache_prefix_hit_tokens_total"
 USAGE, PINNED, RESIDENT = "kvcache_usage_ratio", "kvcache_tier_pinned_ratio", "kvcache_tier_resident_ratio"
@@ -13,14 +13,14 @@ CAPACITY = "kvcache_tier_capacity_tokens"
 
 def page_of(sources):
     samples = [sample for collect in COLLECTORS.values() for sample in collect(Snapshot(sources))]
-    page = Page(b"".join(render(samples, openmetrics=False)).decode())
+    page = Scrape(b"".join(render(samples, openmetrics=False)).decode())
     page.sources = sources
     return page
 
 
 def scrape(text, history=None, join=None, **extras):
     lines = "".join(f"{line.strip()}\n" for line in text.strip().splitlines())
-    return page_of((history or History("main")).sources(parse(lines), extras, None, join))
+    return page_of((history or PageHistory("main")).sources(parse(lines), extras, None, join))
 
 
 def hit_ratios(page, **labels):

@@ -9,7 +9,7 @@ import pytest
 
 from kvgauge.common.nvml import GpuReader
 from tests.support.processes import wait_for
-from tests.support.sidecar import Sidecar
+from tests.support.sidecar import SidecarProcess
 from tests.support.tools import tool
 
 GIB = 2**30
@@ -61,7 +61,7 @@ def without(*names):
     ],
 )
 def test_a_reading_fails_alone_and_is_tried_again(tmp_path, call, code, left):
-    with Sidecar(env=stand_in(tmp_path)) as sidecar:
+    with SidecarProcess(env=stand_in(tmp_path)) as sidecar:
         assert reads(sidecar, ALL)
         (tmp_path / call).write_text(str(code))
         assert all(reads(sidecar, left) for _ in range(20))
@@ -73,14 +73,14 @@ def test_a_reading_fails_alone_and_is_tried_again(tmp_path, call, code, left):
 
 def test_a_hung_call_does_not_keep_the_sidecar_from_stopping(tmp_path):
     (tmp_path / "init-0").write_text(str(HANG))
-    with Sidecar(env=stand_in(tmp_path)) as sidecar:
+    with SidecarProcess(env=stand_in(tmp_path)) as sidecar:
         assert cards(sidecar) == {}
         assert sidecar.stop() == 0
 
 
 def test_without_a_driver_there_is_a_reason_and_pushed_readings_stand_in(tmp_path):
     (tmp_path / "init-0").write_text(str(DRIVER_NOT_LOADED))
-    with Sidecar(env=stand_in(tmp_path)) as sidecar:
+    with SidecarProcess(env=stand_in(tmp_path)) as sidecar:
         sidecar.push({"source": "blind"})
         for source, used in (("first", 1), ("second", 2)):
             sidecar.push({"source": source, "gpus": {"GPU-plain": {"memory_used_bytes": used}}})
@@ -93,13 +93,13 @@ def test_without_a_driver_there_is_a_reason_and_pushed_readings_stand_in(tmp_pat
 
 
 def test_the_collector_can_be_switched_off(tmp_path):
-    with Sidecar("--no-collector.nvml", env=stand_in(tmp_path)) as sidecar:
+    with SidecarProcess("--no-collector.nvml", env=stand_in(tmp_path)) as sidecar:
         sidecar.push({"source": "engine"})
         assert (cards(sidecar), sidecar.scrape().reason("gpu")) == ({}, "disabled")
 
 
 def test_an_old_driver_counts_its_reservation_as_used(tmp_path):
-    with Sidecar(env=stand_in(tmp_path, "-DOLD_DRIVER")) as sidecar:
+    with SidecarProcess(env=stand_in(tmp_path, "-DOLD_DRIVER")) as sidecar:
         used = {"GPU-plain": GIB, "MIG-slice": 3 * GIB}
         assert reads(sidecar, {uuid: ALL[uuid] | {"memory_used_bytes": size} for uuid, size in used.items()})
 

@@ -15,8 +15,8 @@ from tests.dashboards.support import PANELS, RULES, promtool, queries
 from tests.support.events import Publisher, recorded
 from tests.support.processes import wait_for
 from tests.support.prometheus import Prometheus
-from tests.support.sidecar import Sidecar
-from tests.support.upstream import CAPTURES, FakeEngine
+from tests.support.sidecar import SidecarProcess
+from tests.support.upstream import CAPTURES, FakeUpstream
 
 START, STEP = 1_700_000_000, 30
 WITH_EVENTS = "vllm-0.32.0-sizing"
@@ -45,11 +45,11 @@ STEPS = {name: list(json.loads((CAPTURES / name / "expected.json").read_text())[
 def scrapes():
     """The sidecar's page at each step. An engine whose capture has ended stays at its last."""
     with contextlib.ExitStack() as stack:
-        engines = {name: stack.enter_context(FakeEngine()).show(name, STEPS[name][0]) for name in STEPS}
+        engines = {name: stack.enter_context(FakeUpstream()).show(name, STEPS[name][0]) for name in STEPS}
         publisher = stack.enter_context(Publisher())
         flags = [f"--upstream={name}={engine.url}" for name, engine in engines.items()]
         flags += [f"--events={WITH_EVENTS}={publisher.endpoint}", "--upstream.timeout=30s", "--no-collector.nvml"]
-        sidecar = stack.enter_context(Sidecar(*flags))
+        sidecar = stack.enter_context(SidecarProcess(*flags))
         publisher.wait_for_subscriber()
         for index in range(max(map(len, STEPS.values()))):
             if index == 1:
@@ -60,7 +60,7 @@ def scrapes():
             yield sidecar.scrape()
 
 
-class History:
+class PastSamples:
     """The scrapes as a collector of timed samples, with the labels and the ``up`` that Prometheus would add."""
 
     def collect(self):
@@ -79,7 +79,7 @@ class History:
 def show(tmp_path_factory):
     """A query's results for one capture, by ``label``, as of a step: by default the capture's last."""
     folder = tmp_path_factory.mktemp("prometheus")
-    (folder / "history").write_bytes(generate_latest(History()))
+    (folder / "history").write_bytes(generate_latest(PastSamples()))
     promtool("tsdb", "create-blocks-from", "openmetrics", folder / "history", folder / "data")
     with Prometheus(folder) as prometheus:
 

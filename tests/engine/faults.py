@@ -13,30 +13,30 @@ import torch
 
 from kvgauge.engine.blocks import store, transfers
 from kvgauge.engine.tiers import disk
-from kvgauge.engine.tiers.device_copy import Link
+from kvgauge.engine.tiers.device_copy import DeviceCopier
 
 
 class _LateCopy:
     """Fills its targets with NaN at once, and reads its sources only when it ends."""
 
-    def __init__(self, link, pairs):
-        self._link, self._pairs = link, list(pairs)
+    def __init__(self, copier, pairs):
+        self._copier, self._pairs = copier, list(pairs)
         for target, _ in self._pairs:
             target.fill_(torch.nan)
 
     def query(self):
-        if self._link.random.random() < self._link.chance:
+        if self._copier.random.random() < self._copier.chance:
             self.synchronize()
         return not self._pairs
 
     def synchronize(self):
-        with self._link.lock:
+        with self._copier.lock:
             for target, source in self._pairs:
                 target.copy_(source)
             self._pairs = []
 
 
-class SlowLink(Link):
+class SlowCopier(DeviceCopier):
     """As on CUDA, but a copy ends only when waited for, or by ``chance`` when asked about: so in any order."""
 
     asynchronous = True
@@ -53,10 +53,10 @@ class SlowLink(Link):
         return _LateCopy(self, pairs)
 
 
-def slow_link(monkeypatch, chance=0.0):
-    link = SlowLink(chance)
-    monkeypatch.setattr(store, "link_to", lambda device: link)
-    return link
+def slow_copier(monkeypatch, chance=0.0):
+    copier = SlowCopier(chance)
+    monkeypatch.setattr(store, "copier_for", lambda device: copier)
+    return copier
 
 
 class FaultyDisk:
@@ -65,7 +65,7 @@ class FaultyDisk:
     def __init__(self, monkeypatch):
         self.gate, self.begun, self.full = threading.Event(), threading.Event(), False
         self.gate.set()
-        write, replace = disk.Disk.write, Path.replace
+        write, replace = disk.DiskTier.write, Path.replace
 
         def gated(*arguments):
             self.begun.set()
@@ -77,7 +77,7 @@ class FaultyDisk:
                 raise OSError(errno.ENOSPC, "No space left on device")
             return replace(path, target)
 
-        monkeypatch.setattr(disk.Disk, "write", gated)
+        monkeypatch.setattr(disk.DiskTier, "write", gated)
         monkeypatch.setattr(Path, "replace", failing)
 
     def open_when_awaited(self, monkeypatch):

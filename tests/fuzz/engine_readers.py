@@ -18,9 +18,9 @@ import torch
 from kvgauge.engine import CacheError
 from kvgauge.engine.blocks.keys import chain, root_key
 from kvgauge.engine.layout.groups import Layout
-from kvgauge.engine.prompt_cache import Library
-from kvgauge.engine.telemetry.counters import Ledger
-from kvgauge.engine.tiers.disk import Disk
+from kvgauge.engine.prompt_cache import LoadedPromptCaches
+from kvgauge.engine.telemetry.counters import Counters
+from kvgauge.engine.tiers.disk import DiskTier
 
 SAMPLE = Path(__file__).parents[1] / "engine/samples/full"
 MANIFEST = json.loads((SAMPLE / "prompt-cache-v1/manifest.json").read_text())
@@ -29,7 +29,7 @@ KEYS = chain(root_key(MANIFEST["model"]), MANIFEST["tokens"], LAYOUT.block_token
 
 
 def read_blocks(folder):
-    with closing(Disk(folder / "disk-v1", 1 << 20, LAYOUT)) as disk:
+    with closing(DiskTier(folder / "disk-v1", 1 << 20, LAYOUT)) as disk:
         for key in KEYS:
             page = torch.empty(LAYOUT.depth, *LAYOUT.block_shape)
             with suppress(CacheError):
@@ -39,7 +39,7 @@ def read_blocks(folder):
 
 
 def read_prompt_cache(folder):
-    library = Library(LAYOUT, Ledger(LAYOUT, 0))
+    library = LoadedPromptCaches(LAYOUT, Counters(LAYOUT, 0))
     with suppress(CacheError):
         tokens = library.load(folder / "prompt-cache-v1", MANIFEST["model"], "")
         for key in chain(root_key(MANIFEST["model"]), tokens, LAYOUT.block_tokens):
@@ -79,9 +79,15 @@ def main():
         target, corpus = Target(sys.argv[1], Path(scratch)), Path(scratch, "corpus")
         corpus.mkdir()
         (corpus / "seed").write_bytes(target.seed)
-        for reader in (Disk.adopt, Disk.read, Disk._read_block, Library.load, Library.read):
+        for reader in (
+            DiskTier.adopt,
+            DiskTier.read,
+            DiskTier._read_block,
+            LoadedPromptCaches.load,
+            LoadedPromptCaches.read,
+        ):
             atheris.instrument_func(reader)
-        atheris.instrument_func(sys.modules[Library.__module__]._read_manifest)
+        atheris.instrument_func(sys.modules[LoadedPromptCaches.__module__]._read_manifest)
         atheris.Setup([sys.argv[0], "-timeout=10", *sys.argv[2:], str(corpus)], lambda data: target(data) and None)
         atheris.Fuzz()
 

@@ -23,7 +23,7 @@ with atheris.instrument_imports(include=["kvgauge"]) if __name__ == "__main__" e
     from kvgauge.collectors.metrics.samples import COLLECTORS
     from kvgauge.collectors.page import PageError
     from kvgauge.collectors.snapshot import Snapshot, Source
-    from kvgauge.collectors.upstream import History, parse
+    from kvgauge.collectors.upstream import PageHistory, parse
     from kvgauge.exporter.routes.status import status_page
     from kvgauge.reports import ReportError, decode
 
@@ -58,7 +58,7 @@ def report(data, format):
 
 def page(data):
     try:
-        sources = History("main").sources(parse(data.decode(errors="replace")), {}, 1.0)
+        sources = PageHistory("main").sources(parse(data.decode(errors="replace")), {}, 1.0)
     except PageError:
         return False
     return show(sources)
@@ -66,7 +66,7 @@ def page(data):
 
 def events(data):
     """The batch twice, so that it also meets what it stored and removed itself."""
-    replica, history = Replica(max_blocks=64), History("main")
+    replica, history = Replica(max_blocks=64), PageHistory("main")
     replica.connected = True
     for sequence, idle in enumerate(IDLE_VLLM):
         history.sources(idle, {}, 1.0, replica.join)

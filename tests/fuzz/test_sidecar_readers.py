@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.fuzz.sidecar_readers import TARGETS, small_report
 from tests.support.reports import NAMES
-from tests.support.sidecar import Sidecar
+from tests.support.sidecar import SidecarProcess
 
 NUMBERS = st.sampled_from([0, 1, -1, 0.5, 2**63, 2**64 - 1, 1e308, 5e-324]) | st.floats() | st.integers(-300, 300)
 VALUES = st.recursive(
@@ -80,7 +80,7 @@ def test_no_input_breaks_a_reader_or_the_scrape(name):
 
 def test_no_body_gets_a_500_from_a_real_sidecar():
     seeds, statuses = [msgspec.msgpack.encode(small_report())], set()
-    with Sidecar() as sidecar:
+    with SidecarProcess() as sidecar:
 
         @settings(max_examples=150)
         @given(damaged(seeds) | MEANINGFUL["msgpack"](seeds))

@@ -19,8 +19,8 @@ from tests.support.kubernetes import (
     render,
     start,
 )
-from tests.support.upstream import FakeEngine
-from tests.support.web import Page, request
+from tests.support.upstream import FakeUpstream
+from tests.support.web import Scrape, request
 
 # What a kubelet sets for Services named kvgauge, kvgauge-push and kvgauge-web, in a pod that does not turn that off.
 SERVICE_LINKS = {
@@ -32,7 +32,7 @@ SERVICE_LINKS = {
 
 def scrape(sidecar, tls=None):
     url = f"{'https' if tls else 'http'}://127.0.0.1:{sidecar['ports'][0]['containerPort']}/metrics"
-    return Page(request("GET", url, tls=tls).text)
+    return Scrape(request("GET", url, tls=tls).text)
 
 
 @pytest.mark.parametrize(("example", "source"), [("defaults", "demo"), ("vllm", "vllm"), ("sglang", "sglang")])
@@ -54,7 +54,7 @@ def test_the_secrets_are_mounted_where_the_arguments_look_for_them(tmp_path):
     shutil.copy(authority.file, tmp_path / "ca")
     trusting = authority.client()
 
-    with FakeEngine(tls=authority.server()).show("vllm-0.32.0", "0-fresh") as engine:
+    with FakeUpstream(tls=authority.server()).show("vllm-0.32.0", "0-fresh") as engine:
         values = on_free_ports(WITH_SECRETS)
         values["upstreams"][0]["url"] = engine.url
         template = pod_template(render(values))
@@ -79,7 +79,7 @@ def test_an_engine_that_follows_its_arguments_is_read_and_its_events_arrive(exam
     values = on_free_ports(EXAMPLE_VALUES[example])
     [flag] = [each for each in expand(container(pod_template(render(values)), "engine"))[0] if "kv-events" in each]
     endpoint = json.loads(flag.partition("=")[2])["endpoint"]
-    with FakeEngine().show(capture, "1-after-sequential") as engine, Publisher(endpoint, connect=True) as publisher:
+    with FakeUpstream().show(capture, "1-after-sequential") as engine, Publisher(endpoint, connect=True) as publisher:
         values["upstreams"][0]["url"] = engine.url
         values["events"]["replayPort"] = int(publisher.replay.rpartition(":")[2])
         sidecar = container(pod_template(render(values)), "kvgauge")

@@ -11,12 +11,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvgauge.common.log_throttle import Troubles
+from kvgauge.common.log_throttle import RecurringWarnings
 from kvgauge.reports import Report, Reporter, ScheduleMetrics, encode
 from kvgauge.reports.reporter import default_source
 from kvgauge.reports.transport import Transport
 from tests.support.processes import free_port, wait_for
-from tests.support.sidecar import Sidecar
+from tests.support.sidecar import SidecarProcess
 
 
 class Counting:
@@ -31,7 +31,7 @@ class Counting:
 
 @pytest.fixture
 def sidecar():
-    with Sidecar() as sidecar:
+    with SidecarProcess() as sidecar:
         yield sidecar
 
 
@@ -81,14 +81,14 @@ def test_a_refusal_is_logged_though_an_outage_came_first(caplog, tmp_path):
     (tmp_path / "token").write_text("s3cret")
     with Reporter(Counting(), url=f"http://{address}", interval=0.005):
         wait_for(lambda: warnings(caplog))
-        with Sidecar("--push.token-file", tmp_path / "token", push=address) as sidecar:
+        with SidecarProcess("--push.token-file", tmp_path / "token", push=address) as sidecar:
             wait_for(lambda: sidecar.scrape().value("kvgauge_reports_refused_total", reason="unauthorized") >= 2)
             _, refusal = warnings(caplog)
     assert "HTTP 401: send the token" in refusal
 
 
 def test_a_trouble_is_logged_when_it_begins_and_once_a_minute_at_most(caplog, monkeypatch):
-    troubles = Troubles(logging.getLogger("test"))
+    troubles = RecurringWarnings(logging.getLogger("test"))
     for second, failing in [(0, True), (100, True), (101, False), (102, True), (103, False), (104, True), (170, True)]:
         monkeypatch.setattr(time, "monotonic", lambda second=second: second)
         troubles.warn("cause", "at %d", second) if failing else troubles.end()
@@ -99,14 +99,14 @@ def test_the_first_report_after_the_sidecar_restarts_is_not_lost():
     address = f"127.0.0.1:{free_port()}"
     with contextlib.closing(Transport(f"http://{address}", None)) as transport:
         for name in ("before", "after"):
-            with Sidecar(push=address) as sidecar:
+            with SidecarProcess(push=address) as sidecar:
                 assert transport.post(encode(Report(source=name), "msgpack")) == []
                 assert sidecar.reports() == [{"source": name}]
 
 
 def test_over_a_unix_socket_with_a_token(tmp_path):
     (token := tmp_path / "token").write_text("s3cret\n")
-    with Sidecar("--push.token-file", token, push=f"unix:{tmp_path}/s") as sidecar:
+    with SidecarProcess("--push.token-file", token, push=f"unix:{tmp_path}/s") as sidecar:
         Reporter(Counting(), url=sidecar.push_url, token_file=token).close()
         wait_for(lambda: sidecar.scrape().value("kvcache_sequences", source="engine") == 2)
 
@@ -115,7 +115,7 @@ def test_a_sidecar_that_is_down_costs_one_log_line_and_gets_only_the_latest_repo
     address, function = f"127.0.0.1:{free_port()}", Counting()
     with Reporter(function, url=f"http://{address}", interval=0.005):
         wait_for(lambda: function.calls >= 4)
-        with Sidecar(push=address) as sidecar:
+        with SidecarProcess(push=address) as sidecar:
             [report] = wait_for(sidecar.reports)
             assert report["schedule"]["active_seqs"] >= 4
             [warning] = warnings(caplog)

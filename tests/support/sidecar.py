@@ -6,10 +6,10 @@ import re
 
 from tests.support.processes import Process
 from tests.support.tools import KVGAUGE
-from tests.support.web import Page, request
+from tests.support.web import Scrape, request
 
 
-class Sidecar(Process):
+class SidecarProcess(Process):
     """``web`` and ``push_url`` are its two listeners; ``address`` is the first as HOST:PORT."""
 
     def __init__(self, *flags, web="127.0.0.1:0", push="127.0.0.1:0", env=None, program=(KVGAUGE,), **options):
@@ -35,4 +35,4 @@ class Sidecar(Process):
     def scrape(self, **headers):
         answer = self.get("/metrics", **headers)
         assert answer.status == 200
-        return Page(answer.text)
+        return Scrape(answer.text)

@@ -18,7 +18,7 @@ def copies(folder):
     return [CAPTURES / folder, *([whole] if whole.is_dir() else [])]
 
 
-class FakeEngine:
+class FakeUpstream:
     """``routes`` maps a path to its text, or to a function that answers the request itself."""
 
     def __init__(self, page=None, tls=None):

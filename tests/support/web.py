@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 
 @dataclass
-class Answer:
+class HttpAnswer:
     status: int
     headers: http.client.HTTPMessage
     body: bytes
@@ -31,12 +31,12 @@ def request(method, url, body=None, headers=None, tls=None, timeout=30):
     try:
         connection.request(method, parts.path + (f"?{parts.query}" if parts.query else ""), body, headers or {})
         response = connection.getresponse()
-        return Answer(response.status, response.headers, response.read())
+        return HttpAnswer(response.status, response.headers, response.read())
     finally:
         connection.close()
 
 
-class Page:
+class Scrape:
     def __init__(self, text):
         self.text = text
         self.samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]

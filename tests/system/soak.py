@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 
 from kvgauge.reports import CacheLayerResidencyStats
 from tests.support.events import Publisher, batch, removed, stored, vllm_page
-from tests.support.sidecar import Sidecar
-from tests.support.upstream import FakeEngine
+from tests.support.sidecar import SidecarProcess
+from tests.support.upstream import FakeUpstream
 from tests.support.web import request
 
 WORKERS, LAYERS, CAPACITY = 8, 80, 4096
@@ -41,12 +41,12 @@ class Soak:
     def run(self, seconds):
         self._done, self._accepted = threading.Event(), {}
         with contextlib.ExitStack() as stack:
-            self._engine = stack.enter_context(FakeEngine(vllm_page(CAPACITY, queries=0)))
-            self._flaky = stack.enter_context(FakeEngine())
+            self._engine = stack.enter_context(FakeUpstream(vllm_page(CAPACITY, queries=0)))
+            self._flaky = stack.enter_context(FakeUpstream())
             self._publisher = stack.enter_context(Publisher())
             flags = [f"--upstream=main={self._engine.url}", f"--upstream=flaky={self._flaky.url}"]
             flags += [f"--events=main={self._publisher.endpoint}", "--push.ttl=5s", "--push.max-sources=32"]
-            self._sidecar = stack.enter_context(Sidecar(*flags))
+            self._sidecar = stack.enter_context(SidecarProcess(*flags))
             self._publisher.wait_for_subscriber()
             self._sidecar.scrape()
             jobs = [self._push(), self._visit(), self._scrape(0), self._scrape(1), self._publish(), self._flap()]

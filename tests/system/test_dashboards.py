@@ -12,7 +12,7 @@ from tests.dashboards.support import BOARDS, PANELS, RULE_FILE, RULES, interpola
 from tests.support.processes import Process, wait_for
 from tests.support.prometheus import Prometheus, job
 from tests.support.reports import full_report
-from tests.support.sidecar import Sidecar
+from tests.support.sidecar import SidecarProcess
 from tests.support.tools import KVGAUGE
 
 # Our engine preempts nothing, sends no KV events, and here has no GPU. A pushed report with every field has these.
@@ -47,7 +47,7 @@ class Fleet:
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
-    with Sidecar("--push.ttl=4s", "--no-collector.nvml") as beside_demo, Sidecar() as pod:
+    with SidecarProcess("--push.ttl=4s", "--no-collector.nvml") as beside_demo, SidecarProcess() as pod:
         in_pod = {"targets": [pod.address], "labels": {"namespace": "inference", "pod": "full-0"}}
         jobs = job(beside_demo.address, name="demo"), {"job_name": "kvgauge", "static_configs": [in_pod]}
         with (

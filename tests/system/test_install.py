@@ -8,7 +8,7 @@ import venv
 
 import pytest
 
-from tests.support.sidecar import Sidecar
+from tests.support.sidecar import SidecarProcess
 from tests.support.tools import ROOT, tool
 
 
@@ -46,7 +46,7 @@ def test_serve_works_without_the_engine_extra_and_demo_with_it(origin, repositor
     assert not {"torch", "numpy", "engine", "tests", "cli"} & {path.name for path in packages.iterdir()}
 
     kvgauge = environment / "bin/kvgauge"
-    with Sidecar(program=[kvgauge], cwd=tmp_path) as sidecar:
+    with SidecarProcess(program=[kvgauge], cwd=tmp_path) as sidecar:
         assert sidecar.push({"source": "a", "schedule": {"cache_usage": 0.5}}).status == 204
         assert sidecar.scrape().value("kvcache_usage_ratio") == 0.5
         assert "50%" in sidecar.get("/").text

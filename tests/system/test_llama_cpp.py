@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.support.processes import Process, free_port, wait_for
-from tests.support.sidecar import Sidecar
+from tests.support.sidecar import SidecarProcess
 from tests.support.tools import run, tool
 from tests.support.web import request
 
@@ -66,7 +66,7 @@ def endless_completion(server):
 
 
 def test_it_shows_the_requests_and_no_figure_that_llama_cpp_lacks(model):
-    with llama_server(model, "--metrics") as server, Sidecar(f"--upstream=main={server.url}/metrics") as sidecar:
+    with llama_server(model, "--metrics") as server, SidecarProcess(f"--upstream=main={server.url}/metrics") as sidecar:
 
         def sequences():
             return sidecar.scrape().by("state", "kvcache_sequences")

@@ -8,7 +8,7 @@ from tests.support.engine_process import BLOCK_TOKENS, TIER_BLOCKS, EngineProces
 from tests.support.processes import free_port, wait_for
 from tests.support.prometheus import Prometheus, job
 from tests.support.reports import AWKWARD_NAMES
-from tests.support.sidecar import Sidecar
+from tests.support.sidecar import SidecarProcess
 
 QUERIES = "kvcache_prefix_query_tokens_total"
 
@@ -25,7 +25,7 @@ def samples(prometheus, selector):
 
 def test_three_tiers_then_usage_then_none_then_zero_then_a_dead_engine(tmp_path):
     with (
-        Sidecar("--push.ttl=4s") as sidecar,
+        SidecarProcess("--push.ttl=4s") as sidecar,
         EngineProcess(sidecar.push_url, tmp_path / "kv") as engine,
         Prometheus(tmp_path, job(sidecar.address)) as prometheus,
     ):
@@ -61,7 +61,7 @@ def test_three_tiers_then_usage_then_none_then_zero_then_a_dead_engine(tmp_path)
 def test_a_sidecar_that_is_killed_and_restarted_disturbs_nothing_and_loses_no_count(tmp_path):
     addresses = {"web": f"127.0.0.1:{free_port()}", "push": f"unix:{tmp_path}/push.sock"}
     with (
-        Sidecar(**addresses) as first,
+        SidecarProcess(**addresses) as first,
         EngineProcess(first.push_url, tmp_path / "kv") as engine,
         Prometheus(tmp_path, job(first.address)) as prometheus,
     ):
@@ -73,7 +73,7 @@ def test_a_sidecar_that_is_killed_and_restarted_disturbs_nothing_and_loses_no_co
         until(prometheus, "up", [0])
         assert engine.do("generate", 1, 100)
 
-        with Sidecar(**addresses):  # The first has left its socket behind.
+        with SidecarProcess(**addresses):  # The first has left its socket behind.
             assert engine.do("generate", 3, 30)
             assert engine.do("report")["prefix_cache"]["query_tokens"] == 300
             until(prometheus, QUERIES, [300])
@@ -86,7 +86,7 @@ def test_a_sidecar_that_is_killed_and_restarted_disturbs_nothing_and_loses_no_co
 
 def test_workers_that_leave_and_restart_cause_no_spike_and_names_stay_text(tmp_path):
     names = [*AWKWARD_NAMES, "nul\0tab\treturn\r"]
-    with Sidecar("--push.ttl=3s") as sidecar, Prometheus(tmp_path, job(sidecar.address)) as prometheus:
+    with SidecarProcess("--push.ttl=3s") as sidecar, Prometheus(tmp_path, job(sidecar.address)) as prometheus:
 
         def settle(workers):
             def stored():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvgauge.collectors.upstream import History
+from kvgauge.collectors.upstream import PageHistory
 from tests.collectors.support import CAPACITY, HITS, PINNED, QUERIES, RESIDENT, USAGE, hit_ratios, scrape
 from tests.support.upstream import capture
 
@@ -55,14 +55,14 @@ def test_vllms_hits_by_tier_name_no_tier_that_it_lacks():
 
 
 def test_a_counter_keeps_its_origin_until_the_engine_restarts():
-    history = History("main")
+    history = PageHistory("main")
     scrape(vllm(), history)
     assert scrape(vllm(2000, 900, 2000, more=by_source(100, 5)), history).by("tier", HITS) == {"device": 900}
     assert scrape(vllm(200, 90, 200, more=by_source(90, 5)), history).by("tier", HITS) == {"device": 90, "host": 5}
 
 
 def test_recounted_lookups_are_unreliable_until_the_engine_restarts():
-    history = History("main")
+    history = PageHistory("main")
 
     def hits(*counts, **more):
         page = scrape(vllm(*counts, **more), history)
@@ -87,7 +87,7 @@ def test_a_long_prompt_in_prefill_is_not_a_recount(queries, reason):
 
 
 def test_a_page_of_the_same_process_without_its_counters_is_no_restart():
-    history, started = History("main"), "process_start_time_seconds 1e9\n"
+    history, started = PageHistory("main"), "process_start_time_seconds 1e9\n"
     scrape(started + vllm(), history)
     assert scrape(started + RUNNING, history).reason("prefix_hits") == "invalid"
     assert scrape(started + vllm(more=by_source(5, 5)), history).by("tier", HITS) == {"device": 600}

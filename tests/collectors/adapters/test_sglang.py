@@ -3,7 +3,7 @@ import pytest
 
 from kvgauge.collectors.adapters._sglang_info import ServerInfo
 from kvgauge.collectors.adapters.sglang import Load, Loads
-from kvgauge.collectors.upstream import History
+from kvgauge.collectors.upstream import PageHistory
 from tests.collectors.support import CAPACITY, HITS, PINNED, QUERIES, RESIDENT, USAGE, hit_ratios, scrape
 from tests.support.upstream import capture
 
@@ -30,7 +30,7 @@ def test_hits_come_from_the_counters_and_not_from_the_gauge():
     def page(prompt, cached):
         return f"sglang:cache_hit_rate 0\nsglang:prompt_tokens_total {prompt}\nsglang:cached_tokens_total {cached}"
 
-    history = History("main")
+    history = PageHistory("main")
     before, after = scrape(page(500, 100), history), scrape(page(1500, 1000), history)
     assert (after.value(HITS) - before.value(HITS)) / (after.value(QUERIES) - before.value(QUERIES)) == 0.9
 

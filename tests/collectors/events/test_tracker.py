@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from kvgauge.collectors.events.replica import Replica
 from kvgauge.collectors.events.tracker import Tracker
 from kvgauge.collectors.events.wire import MalformedError, decode_message
-from kvgauge.collectors.upstream import History
+from kvgauge.collectors.upstream import PageHistory
 from tests.collectors.support import RESIDENT, scrape
 from tests.support.events import CLEARED, batch, removed, stored, vllm_page
 
@@ -21,7 +21,7 @@ FORECAST, FORECAST_QUERIES = "kvcache_forecast_hit_tokens_total", "kvcache_forec
 
 class Engine:
     def __init__(self, blocks=100, max_blocks=10_000):
-        self.replica, self._history, self._blocks, self.sequence = Replica(max_blocks), History("main"), blocks, 0
+        self.replica, self._history, self._blocks, self.sequence = Replica(max_blocks), PageHistory("main"), blocks, 0
         self.replica.connected = True
         self.scrape(queries=0)
 

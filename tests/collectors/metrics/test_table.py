@@ -18,7 +18,7 @@ from kvgauge.reports import (
 )
 from kvgauge.reports.signals import SIGNALS
 from tests.support.reports import REPORT_TYPE, required
-from tests.support.web import Page
+from tests.support.web import Scrape
 
 with Path(__file__).with_name("residency-fields.tsv").open() as file:
     CONTRACT = list(csv.DictReader(file, delimiter="\t"))
@@ -48,7 +48,7 @@ def leaves(kind, path=()):
 def scrape(report):
     registry = CollectorRegistry()
     registry.register(ReportCollector(lambda: report, source="w"))
-    return Page(generate_latest(registry).decode())
+    return Scrape(generate_latest(registry).decode())
 
 
 def measured(page):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from kvgauge.engine import BudgetError, CacheEngine, StorageError, UnsupportedError
-from tests.engine.faults import FaultyDisk, block_files, failing_reads, flip, slow_link
+from tests.engine.faults import FaultyDisk, block_files, failing_reads, flip, slow_copier
 from tests.engine.support import assert_same, config_for, stock_logits, tiny, tokens, with_cache
 
 PICK = st.integers(0, 1000)
@@ -24,7 +24,7 @@ has_requests = precondition(lambda self: self.requests)
 
 
 @dataclass
-class Request:
+class OpenRequest:
     stack: ExitStack
     cache: object
     ids: torch.Tensor  # what the cache should hold
@@ -47,7 +47,7 @@ class EngineMachine(RuleBasedStateMachine):
     )
     def start(self, family, device, host, disk, slow, reuse):
         if slow:
-            slow_link(self.patch, chance=0.3)
+            slow_copier(self.patch, chance=0.3)
         self.model, self.reuse = tiny(family), reuse
         options = {"disk_queue_capacity": 1, "disable_radix_cache": not reuse}
         self.config = config_for(self.model, device, host, disk, self.folder, **options)
@@ -69,7 +69,7 @@ class EngineMachine(RuleBasedStateMachine):
         stack = ExitStack()
         cache = self.attempt(lambda: stack.enter_context(self.engine.cache_for(story[:, :length])))
         if cache is not None:
-            self.requests.append(request := Request(stack, cache, story[:, : cache.get_seq_length()]))
+            self.requests.append(request := OpenRequest(stack, cache, story[:, : cache.get_seq_length()]))
             self.extend(request, story[:, cache.get_seq_length() : length])
 
     @has_requests
@@ -158,7 +158,7 @@ class EngineMachine(RuleBasedStateMachine):
     def the_accounts_match_a_recount(self):
         store = self.engine._store
         layout = store.layout
-        with store.turn():  # so that no finished write is applied halfway through
+        with store.locked():  # so that no finished write is applied halfway through
             pages, report = store.catalog.pages, self.engine.report()
             residency, recount = report.residency, Counter()
             for page in pages:
@@ -174,9 +174,9 @@ class EngineMachine(RuleBasedStateMachine):
                 assert page.in_memory or page.file
             assert all(getattr(residency, name) == count * layout.depth for name, count in recount.items())
 
-            users = Counter(page for r in self.requests for row in r.cache.batch.rows for page in row.held())
-            assert users == {page: page.users for page in pages if page.users}
-            assert all(page.users or page.key or page.moving_to for page in pages)
+            ref_count = Counter(page for r in self.requests for row in r.cache.batch.rows for page in row.held())
+            assert ref_count == {page: page.ref_count for page in pages if page.ref_count}
+            assert all(page.ref_count or page.key or page.moving_to for page in pages)
             for tier, slab in (("device", store.tiers.device), ("host", store.tiers.host)):
                 slots = [getattr(page, tier) for page in pages if getattr(page, tier) is not None]
                 assert len(slots) == len(set(slots)) == slab.slots - slab.free

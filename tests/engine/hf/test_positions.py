@@ -126,15 +126,15 @@ def test_the_models_own_generate_on_a_reused_prefix(model, images):
 
 
 def test_what_was_stored_without_the_positions_part_is_never_served(model, monkeypatch, tmp_path, caplog):
-    identity = Fingerprinter.identity
+    fingerprint = Fingerprinter.fingerprint
 
     def as_first_released(fingerprinter):
-        found = identity(fingerprinter)
+        found = fingerprint(fingerprinter)
         del found.parts[POSITIONS_PART]
         return found
 
     with monkeypatch.context() as patch:
-        patch.setattr(Fingerprinter, "identity", as_first_released)
+        patch.setattr(Fingerprinter, "fingerprint", as_first_released)
         with engine_for(model, 20, 0, 40, tmp_path / "kv") as engine:
             engine.save_prompt_cache(tmp_path / "saved", tokens(21))
     assert POSITIONS_PART not in json.loads((tmp_path / "saved/manifest.json").read_text())["model"]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kvgauge.engine import CacheError
-from tests.engine.faults import slow_link
+from tests.engine.faults import slow_copier
 from tests.engine.hf.test_logits import assert_same_generation
 from tests.engine.support import (
     assert_rows_add_up,
@@ -69,7 +69,7 @@ def test_closing_the_engine_ends_running_and_waiting_requests():
 @pytest.mark.parametrize("chance", [0.0, 0.4])
 @pytest.mark.parametrize("family", ["llama", "gemma3", "bloom"])
 def test_late_copies_change_nothing(family, chance, monkeypatch, tmp_path):
-    model, _ = tiny(family), slow_link(monkeypatch, chance)
+    model, _ = tiny(family), slow_copier(monkeypatch, chance)
     monkeypatch.setattr(
         "kvgauge.engine.attention.read_plan.STAGED_TOKENS", 12
     )  # several runs a layer, so that both buffers turn over

@@ -17,7 +17,7 @@ FIRST, SECOND = "11111111-aaaa-bbbb-cccc-dddddddddddd", "22222222-aaaa-bbbb-cccc
 READINGS = {f"GPU-{FIRST}": GpuReport(memory_used_bytes=1), f"GPU-{SECOND}": GpuReport(memory_used_bytes=2)}
 
 
-class Reader:
+class FakeGpuReader:
     """Each read hangs until the test answers it."""
 
     def __init__(self):
@@ -40,11 +40,11 @@ def on_card(monkeypatch):
     """An engine on the CPU whose watch is told of a CUDA device; ``visible`` is what CUDA numbers 0, 1, ..."""
 
     def start(visible, index=0):
-        reader = Reader()
+        reader = FakeGpuReader()
         monkeypatch.setattr(gpu, "GpuReader", lambda: reader)
         monkeypatch.setattr(gpu, "INTERVAL", 0)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda card: SimpleNamespace(uuid=visible[card.index]))
-        monkeypatch.setattr("kvgauge.engine.engine.GpuWatch", lambda _: gpu.GpuWatch(torch.device("cuda", index)))
+        monkeypatch.setattr("kvgauge.engine.engine.GpuMonitor", lambda _: gpu.GpuMonitor(torch.device("cuda", index)))
         engine = engine_for(tiny(), 4)
         return engine, reader, reader.asked.get(timeout=60) if visible else None
 

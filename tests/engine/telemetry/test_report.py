@@ -15,7 +15,7 @@ from kvgauge.engine.blocks import tier_set as tiers
 from kvgauge.engine.blocks import transfers
 from kvgauge.reports import CacheLayerResidencyReport, CacheResidencyReport, TierReport, decode, encode
 from kvgauge.reports.layers import fold_layers
-from tests.engine.faults import FaultyDisk, block_files, flip, slow_link
+from tests.engine.faults import FaultyDisk, block_files, flip, slow_copier
 from tests.engine.support import assert_rows_add_up, engine_for, feed, tiny, tokens, with_cache
 
 LAYERS = 2
@@ -248,9 +248,9 @@ def test_a_reset_calls_off_writes(monkeypatch, tmp_path):
 
 
 def test_host_demotions_in_flight_and_a_pinned_slab(monkeypatch):
-    model, link = tiny(), slow_link(monkeypatch)
+    model, copier = tiny(), slow_copier(monkeypatch)
     with engine_for(model, 8, 5) as engine:
-        assert link.pinned == 5 * BLOCK * LAYERS  # and not the next power of two
+        assert copier.pinned == 5 * BLOCK * LAYERS  # and not the next power of two
         feed(engine, model, tokens(25))
         with engine.cache_for(tokens(6, seed=1)) as cache:
             run(model, cache, tokens(6, seed=1))  # fills the device; one idle block starts to leave
@@ -262,17 +262,17 @@ def test_host_demotions_in_flight_and_a_pinned_slab(monkeypatch):
                 device_blocks=8 * LAYERS,
                 host_blocks=LAYERS,
                 host_demotions=0,
-                current_host_bytes=link.pinned,
-                peak_host_bytes=link.pinned,
+                current_host_bytes=copier.pinned,
+                peak_host_bytes=copier.pinned,
             )
             assert engine.report().residency.per_layer_overflow.current_host_bytes == 4 * BLOCK * LAYERS
             engine.flush()
             expect(engine, in_flight_host_demotion_blocks=0, device_blocks=7 * LAYERS, host_demotions=LAYERS)
-    assert link.pinned == 0
+    assert copier.pinned == 0
 
 
 def test_a_late_prefetch_is_an_in_flight_wait(monkeypatch):
-    model, _ = tiny(), slow_link(monkeypatch)
+    model, _ = tiny(), slow_copier(monkeypatch)
     with engine_for(model, 4, 20) as engine, engine.cache_for(tokens(26)) as cache:
         run(model, cache, tokens(26))
         before = engine.report().residency.in_flight_waits

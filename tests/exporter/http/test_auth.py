@@ -14,7 +14,7 @@ from kvgauge.exporter.http.addresses import is_local
 from kvgauge.exporter.http.webconfig import load_web_config
 from tests.support.certificates import Authority
 from tests.support.prometheus import Prometheus, job
-from tests.support.sidecar import Sidecar
+from tests.support.sidecar import SidecarProcess
 from tests.support.tools import run
 from tests.support.web import request
 
@@ -42,7 +42,7 @@ def status(sidecar, path, tls=None, login=None):
 
 
 def test_every_page_needs_the_password_and_no_probe_does(tmp_path):
-    with Sidecar(configure(tmp_path, users={"prom": HASH})) as sidecar:
+    with SidecarProcess(configure(tmp_path, users={"prom": HASH})) as sidecar:
         for path in ("/metrics", "/", "/api/v1/status"):
             logins = ["prom:pässword", None, "prom:wrong", "other:pässword", "prom:", "prom:pässword"]
             assert [status(sidecar, path, login=login) for login in logins] == [200, 401, 401, 401, 401, 200]
@@ -53,7 +53,7 @@ def test_every_page_needs_the_password_and_no_probe_does(tmp_path):
 
 def test_client_certificates_and_the_kubelet_that_has_none(tmp_path, authority):
     stranger = Authority(tmp_path, "stranger").issue("intruder")
-    with Sidecar(configure(tmp_path, MUTUAL)) as sidecar:
+    with SidecarProcess(configure(tmp_path, MUTUAL)) as sidecar:
         assert status(sidecar, "/metrics", authority.client(*authority.issue("client"))) == 200
         assert status(sidecar, "/metrics", authority.client()) == 403
         assert status(sidecar, "/-/ready", authority.client()) == 200
@@ -65,7 +65,7 @@ def test_client_certificates_and_the_kubelet_that_has_none(tmp_path, authority):
 def test_the_lowest_tls_version_is_kept(tmp_path, authority):
     old = authority.client()
     old.maximum_version = ssl.TLSVersion.TLSv1_2
-    with Sidecar(configure(tmp_path, TLS | {"min_version": "TLS13"})) as sidecar:
+    with SidecarProcess(configure(tmp_path, TLS | {"min_version": "TLS13"})) as sidecar:
         assert status(sidecar, "/metrics", authority.client()) == 200
         with pytest.raises(OSError):
             status(sidecar, "/metrics", old)
@@ -74,7 +74,7 @@ def test_the_lowest_tls_version_is_kept(tmp_path, authority):
 def test_certificates_and_users_are_reloaded_and_a_broken_file_changes_nothing(tmp_path, authority):
     renewed = Authority(tmp_path, "renewed")
     certificate, key = renewed.issue("next")
-    with Sidecar(configure(tmp_path, TLS, {"prom": HASH})) as sidecar:
+    with SidecarProcess(configure(tmp_path, TLS, {"prom": HASH})) as sidecar:
         shutil.copy(certificate, tmp_path / "server.crt")  # Halfway: the key does not match yet.
         assert status(sidecar, "/metrics", authority.client(), "prom:pässword") == 200
         shutil.copy(key, tmp_path / "server.key")
@@ -92,7 +92,7 @@ def test_prometheus_scrapes_over_tls_with_a_certificate_and_a_password(tmp_path,
     anonymous = {"ca_file": str(authority.file)}
     known = anonymous | {"cert_file": str(certificate), "key_file": str(key)}
     clients = {"right": (known, "pässword"), "password": (known, "wrong"), "certificate": (anonymous, "pässword")}
-    with Sidecar(configure(tmp_path, MUTUAL, {"prom": HASH}), "--push.ttl=10m") as sidecar:
+    with SidecarProcess(configure(tmp_path, MUTUAL, {"prom": HASH}), "--push.ttl=10m") as sidecar:
         sidecar.push({"source": "engine", "schedule": {"cache_usage": 0.5}})
         jobs = [
             job(
@@ -151,14 +151,14 @@ def test_a_file_as_people_save_it(tmp_path, encoding):
 
 def test_a_file_that_guards_nothing_is_warned_of(tmp_path):
     (tmp_path / "web.yml").write_text("basic_auth_users:\n")
-    with Sidecar(f"--web.config.file={tmp_path / 'web.yml'}") as sidecar:
+    with SidecarProcess(f"--web.config.file={tmp_path / 'web.yml'}") as sidecar:
         assert "open to all" in sidecar.log()
 
 
 def test_the_push_token_guards_every_route_and_can_be_rotated(tmp_path):
     token = tmp_path / "token"
     token.write_text("first\n")
-    with Sidecar(f"--push.token-file={token}") as sidecar:
+    with SidecarProcess(f"--push.token-file={token}") as sidecar:
 
         def push(authorization):
             return sidecar.push({"source": "engine"}, Authorization=authorization).status
@@ -188,6 +188,6 @@ def test_an_open_push_listener_without_a_token_is_warned_of(tmp_path, local, tok
     script = f"import kvgauge.exporter.app as s, kvgauge.cli as c; s.is_local = lambda _: {local}; c.main()"
     (tmp_path / "token").write_text("token")
     flags = [f"--push.token-file={tmp_path / 'token'}"] * token
-    with Sidecar(*flags, program=(sys.executable, "-c", script)) as sidecar:
+    with SidecarProcess(*flags, program=(sys.executable, "-c", script)) as sidecar:
         sidecar.scrape()
         assert ("set --push.token-file" in sidecar.log()) == warned

@@ -16,7 +16,7 @@ import pytest
 
 from tests.support.processes import wait_for
 from tests.support.reports import full_report
-from tests.support.sidecar import Sidecar
+from tests.support.sidecar import SidecarProcess
 from tests.support.tools import missing
 
 MIB = 2**20
@@ -41,7 +41,7 @@ def sidecar():
             assert served.push({"source": "bystander", "schedule": {"active_seqs": number}}).status == 204
             assert served.scrape().value("kvcache_sequences", source="bystander") == number
 
-    with Sidecar(preexec_fn=capped) as served, ThreadPoolExecutor(1) as pool:
+    with SidecarProcess(preexec_fn=capped) as served, ThreadPoolExecutor(1) as pool:
         standing_by = pool.submit(bystander)
         yield served
         done.set()
@@ -155,7 +155,7 @@ def test_slow_and_silent_peers_are_cut_off_and_leave_nothing_behind(sidecar):
 
 
 def test_readers_that_stop_reading_are_cut_off_and_hold_little_memory():
-    with Sidecar("--push.ttl=5m", preexec_fn=capped) as sidecar, contextlib.ExitStack() as stack:
+    with SidecarProcess("--push.ttl=5m", preexec_fn=capped) as sidecar, contextlib.ExitStack() as stack:
         for number in range(40):
             assert sidecar.push(full_report(f"worker-{number}", layers=128)).status == 204
         before = sidecar.descriptors()
@@ -192,7 +192,7 @@ def test_a_stepped_wall_clock_neither_expires_a_report_nor_keeps_one(tmp_path):
         (tmp_path / "next").replace(offset)
 
     step(0)
-    with Sidecar("--push.ttl=5s", env=faked) as sidecar:
+    with SidecarProcess("--push.ttl=5s", env=faked) as sidecar:
         sidecar.push({"source": "before"})
         step(+1)
         sidecar.push({"source": "after"})

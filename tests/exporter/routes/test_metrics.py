@@ -13,8 +13,8 @@ from kvgauge.exporter.routes.metrics import run_collectors
 from kvgauge.reports import Report, ScheduleMetrics
 from tests.support.prometheus import lint
 from tests.support.reports import full_report
-from tests.support.sidecar import Sidecar
-from tests.support.web import Page, request
+from tests.support.sidecar import SidecarProcess
+from tests.support.web import Scrape, request
 
 PROMETHEUS_3 = (
     "application/openmetrics-text;version=1.0.0;escaping=allow-utf-8;q=0.6,"
@@ -25,7 +25,7 @@ PROMETHEUS_3 = (
 
 @pytest.fixture(scope="module")
 def sidecar():
-    with Sidecar("--push.ttl", "10m") as sidecar:
+    with SidecarProcess("--push.ttl", "10m") as sidecar:
         sidecar.push(full_report())
         sidecar.push({"source": "idle", "schedule": {"active_seqs": 0}})
         yield sidecar
@@ -99,6 +99,8 @@ def test_a_collector_that_fails_halfway_gives_nothing_and_the_others_go_on():
         raise RuntimeError
 
     snapshot = Snapshot([Source(Report(source="w", schedule=ScheduleMetrics(cache_usage=0.5)))])
-    page = Page(b"".join(render(run_collectors({"broken": broken, "cache": collect_cache}, snapshot), False)).decode())
+    page = Scrape(
+        b"".join(render(run_collectors({"broken": broken, "cache": collect_cache}, snapshot), False)).decode()
+    )
     assert page.by("collector", "kvgauge_scrape_collector_success") == {"broken": 0, "cache": 1}
     assert (page.value("kvcache_usage_ratio"), page.value("kvcache_source_up")) == (0.5, None)

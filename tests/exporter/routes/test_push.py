@@ -9,13 +9,13 @@ import pytest
 
 from tests.support.processes import wait_for
 from tests.support.reports import AWKWARD_NAMES, full_report
-from tests.support.sidecar import Sidecar
+from tests.support.sidecar import SidecarProcess
 from tests.support.web import request
 
 
 @pytest.fixture(scope="module")
 def sidecar():
-    with Sidecar("--push.ttl", "10m") as sidecar:
+    with SidecarProcess("--push.ttl", "10m") as sidecar:
         yield sidecar
         assert "ERROR" not in sidecar.log()
 
@@ -25,7 +25,7 @@ def usage(source, value, **fields):
 
 
 def test_usage_then_none_then_silence_is_never_the_old_value_or_zero():
-    with Sidecar("--push.ttl", "2s") as sidecar:
+    with SidecarProcess("--push.ttl", "2s") as sidecar:
         assert sidecar.push(usage("w", 0.95)).status == 204
         page = sidecar.scrape()
         assert (page.value("kvcache_usage_ratio"), page.reason("usage")) == (0.95, None)
@@ -126,7 +126,7 @@ def test_any_name_is_exported_listed_and_deleted_as_it_is(sidecar, name):
 
 
 def test_ten_thousand_names_meet_the_cap_and_known_sources_go_on():
-    with Sidecar("--push.ttl", "10m") as sidecar:
+    with SidecarProcess("--push.ttl", "10m") as sidecar:
         connection = http.client.HTTPConnection(sidecar.push_url.removeprefix("http://"))
         statuses = []
         for number in range(10_000):

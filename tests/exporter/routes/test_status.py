@@ -2,7 +2,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.reports import AWKWARD_NAMES, full_report
-from tests.support.sidecar import Sidecar
+from tests.support.sidecar import SidecarProcess
 from tests.support.tools import tool
 
 OFFLINE = [
@@ -20,7 +20,7 @@ def browser():
 
 @pytest.fixture
 def sidecar():
-    with Sidecar("--push.ttl", "10m") as sidecar:
+    with SidecarProcess("--push.ttl", "10m") as sidecar:
         yield sidecar
 
 

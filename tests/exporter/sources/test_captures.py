@@ -6,8 +6,8 @@ import re
 import pytest
 
 from tests.support.prometheus import lint
-from tests.support.sidecar import Sidecar
-from tests.support.upstream import CAPTURES, FakeEngine, copies
+from tests.support.sidecar import SidecarProcess
+from tests.support.upstream import CAPTURES, FakeUpstream, copies
 
 FOLDERS = [copy for expected in sorted(CAPTURES.glob("*/expected.json")) for copy in copies(expected.parent.name)]
 
@@ -18,7 +18,7 @@ def test_a_capture(folder):
     steps = {path.stem.removeprefix("metrics-") for path in (CAPTURES / folder.name).glob("metrics-*.txt")}
     assert set(expected["steps"]) == steps
     counters = {}
-    with FakeEngine() as engine, Sidecar("--upstream", f"main={engine.url}") as sidecar:
+    with FakeUpstream() as engine, SidecarProcess("--upstream", f"main={engine.url}") as sidecar:
         for step, truth in expected["steps"].items():
             engine.show(folder, step)
             page = sidecar.scrape()

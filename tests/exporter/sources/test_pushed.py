@@ -1,13 +1,13 @@
 import pytest
 
-from kvgauge.exporter.sources.pushed import OutOfOrderError, Store, StoreFullError
+from kvgauge.exporter.sources.pushed import OutOfOrderError, PushedReports, StoreFullError
 from kvgauge.reports import Report, ScheduleMetrics
 
 
 class Clocked:
     def __init__(self, max_sources=256, expected=()):
         self.now = 0
-        self.store = Store(30, max_sources, expected, clock=lambda: self.now)
+        self.store = PushedReports(30, max_sources, expected, clock=lambda: self.now)
 
     def put(self, source, **fields):
         self.store.put(Report(source=source, schedule=ScheduleMetrics(cache_usage=0.95), **fields))

@@ -11,9 +11,9 @@ from kvgauge.collectors.events.coalesce import SLICE
 from tests.support.events import Publisher, batch, recorded, removed, stored, vllm_page
 from tests.support.processes import free_port, wait_for
 from tests.support.prometheus import lint
-from tests.support.sidecar import Sidecar
+from tests.support.sidecar import SidecarProcess
 from tests.support.tools import run
-from tests.support.upstream import FakeEngine, copies
+from tests.support.upstream import FakeUpstream, copies
 
 BLOCKS, RESIDENT = "kvcache_tier_blocks", "kvcache_tier_resident_ratio"
 STORED, REMOVED = "kvcache_tier_stored_blocks_total", "kvcache_tier_removed_blocks_total"
@@ -23,7 +23,7 @@ FORECAST, QUERIES = "kvcache_forecast_hit_tokens_total", "kvcache_forecast_query
 @contextlib.contextmanager
 def following(engine, publisher, *flags, replay=False):
     flags += (f"--events.replay=main={publisher.replay}",) * replay
-    with Sidecar(f"--upstream=main={engine.url}", f"--events=main={publisher.endpoint}", *flags) as sidecar:
+    with SidecarProcess(f"--upstream=main={engine.url}", f"--events=main={publisher.endpoint}", *flags) as sidecar:
         publisher.wait_for_subscriber()
         yield sidecar
 
@@ -40,7 +40,7 @@ def after(sidecar, batches):
 def test_the_smallest_run_forecasts_the_two_larger_ones(folder):
     messages = recorded(folder)
     with (
-        FakeEngine().show(folder, "fresh") as engine,
+        FakeUpstream().show(folder, "fresh") as engine,
         Publisher() as publisher,
         following(engine, publisher) as sidecar,
     ):
@@ -83,7 +83,7 @@ def test_concurrent_traffic_with_a_preemption_and_a_reset(folder):
     steps, traffic, forecast, after_reset = LIVE[folder]
     messages = recorded(folder)
     with (
-        FakeEngine().show(folder, "0-fresh") as engine,
+        FakeUpstream().show(folder, "0-fresh") as engine,
         Publisher() as publisher,
         following(engine, publisher) as sidecar,
     ):
@@ -102,7 +102,7 @@ def test_concurrent_traffic_with_a_preemption_and_a_reset(folder):
 
 @pytest.mark.parametrize("replay_topic", [True, False])
 def test_a_late_start_and_a_gap_are_made_up_by_replay(replay_topic):
-    with FakeEngine(vllm_page()) as engine, Publisher(replay_topic=replay_topic) as publisher:
+    with FakeUpstream(vllm_page()) as engine, Publisher(replay_topic=replay_topic) as publisher:
         publisher.send(batch(0, stored(1, 2, 3)), batch(1, removed(3)))
         with following(engine, publisher, replay=True) as sidecar:
             page = after(sidecar, 2)
@@ -115,7 +115,7 @@ def test_a_late_start_and_a_gap_are_made_up_by_replay(replay_topic):
 
 @pytest.mark.parametrize("replay", ["none", "too short", "silent"])
 def test_a_gap_that_cannot_be_made_up_is_incomplete(replay):
-    with FakeEngine(vllm_page()) as engine, Publisher() as publisher:
+    with FakeUpstream(vllm_page()) as engine, Publisher() as publisher:
         with following(engine, publisher, replay=replay != "none") as sidecar:
             publisher.send(batch(0, stored(1)))
             assert after(sidecar, 1).value(BLOCKS) == 1
@@ -135,7 +135,7 @@ def test_a_gap_that_cannot_be_made_up_is_incomplete(replay):
 
 @pytest.mark.parametrize("replay", [False, True])
 def test_a_restarted_engine_starts_empty_and_no_counter_falls(replay):
-    with FakeEngine(vllm_page()) as engine, Publisher() as publisher:
+    with FakeUpstream(vllm_page()) as engine, Publisher() as publisher:
         with following(engine, publisher, replay=replay) as sidecar:
             publisher.send(batch(0, stored(1, 2)), batch(1, stored(3)))
             after(sidecar, 2)
@@ -148,8 +148,8 @@ def test_a_restarted_engine_starts_empty_and_no_counter_falls(replay):
 def test_it_binds_for_an_engine_that_connects():
     endpoint = f"tcp://127.0.0.1:{free_port()}"
     with (
-        FakeEngine(vllm_page()) as engine,
-        Sidecar(f"--upstream=main={engine.url}", f"--events.bind=main={endpoint}") as sidecar,
+        FakeUpstream(vllm_page()) as engine,
+        SidecarProcess(f"--upstream=main={engine.url}", f"--events.bind=main={endpoint}") as sidecar,
     ):
         with Publisher(endpoint, connect=True) as publisher:
             publisher.wait_for_subscriber()
@@ -176,7 +176,7 @@ def neighbours():
 
 @pytest.mark.parametrize("named", [False, True])
 def test_each_rank_has_its_own_publisher(named):
-    with FakeEngine(vllm_page(ranks=2)) as engine, neighbours() as (first, second):
+    with FakeUpstream(vllm_page(ranks=2)) as engine, neighbours() as (first, second):
         with following(engine, first, *[f"--events=main={second.endpoint}"] * named) as sidecar:
             second.wait_for_subscriber()
             first.send(batch(0, stored(1, 2)))
@@ -185,7 +185,7 @@ def test_each_rank_has_its_own_publisher(named):
 
 
 def test_malformed_messages_are_counted_and_skipped_and_prompts_are_never_shown():
-    with FakeEngine(vllm_page()) as engine, Publisher() as publisher:
+    with FakeUpstream(vllm_page()) as engine, Publisher() as publisher:
         with following(engine, publisher, "--log.level=debug") as sidecar:
             publisher.send(
                 [b"secret"], [b"", bytes(8), b"\xc1secret"], batch(0, "secret", stored(1, token_ids=[987654321]))
@@ -198,15 +198,15 @@ def test_malformed_messages_are_counted_and_skipped_and_prompts_are_never_shown(
 
 
 def test_events_that_never_arrive_are_not_an_empty_cache(tmp_path):
-    with FakeEngine(vllm_page()) as engine:
-        with Sidecar(f"--upstream=main={engine.url}", f"--events=main=ipc://{tmp_path}/nobody") as sidecar:
+    with FakeUpstream(vllm_page()) as engine:
+        with SidecarProcess(f"--upstream=main={engine.url}", f"--events=main=ipc://{tmp_path}/nobody") as sidecar:
             page = sidecar.scrape()
     assert (page.find(BLOCKS), page.find(RESIDENT), page.reason("residency")) == ([], [], "unreachable")
     assert (page.find(QUERIES), page.find(FORECAST), page.reason("forecast")) == ([], [], "unreachable")
 
 
 def test_a_page_that_only_looks_like_a_restart_counts_no_block_twice():
-    with FakeEngine(vllm_page()) as engine, Publisher() as publisher:
+    with FakeUpstream(vllm_page()) as engine, Publisher() as publisher:
         with following(engine, publisher, replay=True) as sidecar:
             publisher.send(batch(0, stored(1, 2)), batch(1, stored(3)))
             after(sidecar, 2)
@@ -229,7 +229,7 @@ def test_scrapes_are_answered_during_a_flood_and_the_cap_holds():
             if stop.wait(0.0005):
                 return
 
-    with FakeEngine(vllm_page(blocks=1000)) as engine, Publisher() as publisher:
+    with FakeUpstream(vllm_page(blocks=1000)) as engine, Publisher() as publisher:
         with following(engine, publisher, "--events.max-blocks=5000") as sidecar:
             sender = threading.Thread(target=flood)
             sender.start()
@@ -255,5 +255,5 @@ def test_scrapes_are_answered_during_a_flood_and_the_cap_holds():
     ],
 )
 def test_a_bad_flag_names_the_fix(flags, message, tmp_path):
-    with FakeEngine() as engine:
+    with FakeUpstream() as engine:
         assert message in run("serve", f"--upstream=main={engine.url}", *flags, cwd=tmp_path).stderr

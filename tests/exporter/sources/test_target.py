@@ -8,8 +8,8 @@ import pytest
 
 from tests.support.certificates import Authority
 from tests.support.processes import closed_port
-from tests.support.sidecar import Sidecar
-from tests.support.upstream import FakeEngine, capture
+from tests.support.sidecar import SidecarProcess
+from tests.support.upstream import FakeUpstream, capture
 
 PAGE = capture("vllm-0.32.0", "4-mid-pressure-b")
 USAGE = "kvcache_usage_ratio"
@@ -18,7 +18,7 @@ USAGE = "kvcache_usage_ratio"
 @pytest.fixture(scope="module")
 def pair():
     flags = ["--upstream.timeout", "1s", "--upstream.max-size", "1MiB", "--log.level", "debug"]
-    with FakeEngine() as engine, Sidecar("--upstream", f"main={engine.url}", *flags) as sidecar:
+    with FakeUpstream() as engine, SidecarProcess("--upstream", f"main={engine.url}", *flags) as sidecar:
         yield engine, sidecar
 
 
@@ -80,7 +80,7 @@ def test_a_fault_reads_down_with_a_reason_and_no_old_value(pair, route, reason, 
 
 
 def test_a_refused_upstream_is_logged_once_and_the_probes_pass():
-    with closed_port() as port, Sidecar("--upstream", f"main=http://127.0.0.1:{port}/metrics") as sidecar:
+    with closed_port() as port, SidecarProcess("--upstream", f"main=http://127.0.0.1:{port}/metrics") as sidecar:
         assert [sidecar.scrape().reason("usage") for _ in range(3)] == ["unreachable"] * 3
         assert sidecar.get("/-/ready").status == 200
         assert sidecar.log().count("connection refused") == 1
@@ -93,9 +93,9 @@ def test_all_upstreams_are_read_at_once():
         together.wait(20)
         request.answer(200, PAGE)
 
-    with FakeEngine(page) as engine:
+    with FakeUpstream(page) as engine:
         flags = [f"--upstream={name}={engine.url}" for name in "abc"]
-        with Sidecar(*flags, "--upstream.timeout=20s") as sidecar:
+        with SidecarProcess(*flags, "--upstream.timeout=20s") as sidecar:
             assert sidecar.scrape().by("source", "kvcache_source_up") == dict.fromkeys("abc", 1)
 
 
@@ -106,7 +106,10 @@ def test_a_scrape_keeps_its_own_deadline_and_simultaneous_ones_share_a_fetch():
         release.wait(60)
         request.answer(200, PAGE)
 
-    with FakeEngine(held) as engine, Sidecar(f"--upstream=main={engine.url}", "--upstream.timeout=60s") as sidecar:
+    with (
+        FakeUpstream(held) as engine,
+        SidecarProcess(f"--upstream=main={engine.url}", "--upstream.timeout=60s") as sidecar,
+    ):
         with ThreadPoolExecutor() as pool:
             patient = [pool.submit(sidecar.scrape) for _ in range(3)]
             hasty = [sidecar.scrape(X_Prometheus_Scrape_Timeout_Seconds="0.5") for _ in range(2)]
@@ -119,9 +122,9 @@ def test_a_scrape_keeps_its_own_deadline_and_simultaneous_ones_share_a_fetch():
 def test_a_token_is_read_afresh_and_is_neither_redirected_nor_logged(tmp_path):
     token = tmp_path / "token"
     token.write_bytes(b"\xef\xbb\xbffirst-secret\r\n")
-    with FakeEngine(PAGE) as other, FakeEngine(PAGE) as engine:
+    with FakeUpstream(PAGE) as other, FakeUpstream(PAGE) as engine:
         flags = [f"--upstream=main={engine.url}?key=query-secret", f"--upstream.token-file=main={token}"]
-        with Sidecar(*flags, "--log.level=debug") as sidecar:
+        with SidecarProcess(*flags, "--log.level=debug") as sidecar:
             sidecar.scrape()
             token.write_text("second-secret")
             engine.routes["/metrics"] = lambda request: request.answer(307, Location=other.url)
@@ -138,21 +141,21 @@ def test_a_token_is_read_afresh_and_is_neither_redirected_nor_logged(tmp_path):
 
 
 def test_a_password_in_the_url_is_sent_and_never_shown():
-    with FakeEngine(lambda request: request.answer(403)) as engine:
-        with Sidecar("--upstream", "main=" + engine.url.replace("//", "//me:secret@")) as sidecar:
+    with FakeUpstream(lambda request: request.answer(403)) as engine:
+        with SidecarProcess("--upstream", "main=" + engine.url.replace("//", "//me:secret@")) as sidecar:
             assert "secret" not in sidecar.get("/").text + sidecar.log()
         assert engine.asked("/metrics")[0]["Authorization"] == "Basic bWU6c2VjcmV0"
 
 
 def test_tls_needs_the_right_authority(tmp_path):
     authority, stranger = Authority(tmp_path), Authority(tmp_path, "stranger")
-    with FakeEngine(PAGE, tls=authority.server()) as engine:
+    with FakeUpstream(PAGE, tls=authority.server()) as engine:
         flags = [f"--upstream={name}={engine.url}" for name in ("right", "wrong", "none")]
         flags += [f"--upstream.ca-file=right={authority.file}", f"--upstream.ca-file=wrong={stranger.file}"]
-        with Sidecar(*flags) as sidecar:
+        with SidecarProcess(*flags) as sidecar:
             assert sidecar.scrape().by("source", "kvcache_source_up") == {"right": 1, "wrong": 0, "none": 0}
             assert "certificate is not trusted" in sidecar.log()
-        with Sidecar(*flags, env={"SSL_CERT_FILE": str(authority.file)}) as sidecar:  # As the system's own.
+        with SidecarProcess(*flags, env={"SSL_CERT_FILE": str(authority.file)}) as sidecar:  # As the system's own.
             assert sidecar.scrape().by("source", "kvcache_source_up") == {"right": 1, "wrong": 0, "none": 1}
 
 
@@ -163,10 +166,10 @@ def test_an_upstreams_name_cannot_be_pushed(pair):
 
 
 def test_server_info_is_read_rarely_and_only_for_known_fields():
-    with FakeEngine().show("sglang-1.0.1", "5-after-pressure") as engine:
+    with FakeUpstream().show("sglang-1.0.1", "5-after-pressure") as engine:
         del engine.routes["/server_info"]
         engine.routes["/get_server_info"] = '{"api_key": "secret", "version": "0.4.9", "disable_radix_cache": false}'
-        with Sidecar(f"--upstream=main={engine.url}", "--log.level=debug") as sidecar:
+        with SidecarProcess(f"--upstream=main={engine.url}", "--log.level=debug") as sidecar:
             pages = [sidecar.scrape() for _ in range(5)]
             assert "secret" not in pages[-1].text + sidecar.get("/").text + sidecar.log()
     assert pages[-1].find("kvcache_source_info", version="0.4.9", prefix_cache_backend="radix")
@@ -174,7 +177,7 @@ def test_server_info_is_read_rarely_and_only_for_known_fields():
 
 
 def test_a_hung_server_info_costs_only_its_own_labels():
-    with FakeEngine().show("sglang-1.0.1", "4-mid-pressure-b") as engine:
+    with FakeUpstream().show("sglang-1.0.1", "4-mid-pressure-b") as engine:
         engine.routes["/server_info"] = silent
-        with Sidecar(f"--upstream=main={engine.url}") as sidecar:
+        with SidecarProcess(f"--upstream=main={engine.url}") as sidecar:
             assert sidecar.scrape().value(USAGE) == 1334 / 2048
