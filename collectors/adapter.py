@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from ..reports import CacheResidencyReport, ForecastReport, PrefixCacheReport, Report, ScheduleMetrics, TierReport
 from ..reports.signals import SIGNALS
-from ..reports.types import MAX_NAME_LENGTH, HitTier, Reason, Signal, Tier
+from ..reports.tiers import HitTier, Tier
+from ..reports.types import MAX_NAME_LENGTH, Reason, Signal
 from .page import Page, PageError
 from .snapshot import MisleadingFigure
 

@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ..common.units import parse_size
+from ..reports.tiers import STORAGE_TIERS, TIERS, Tier
 from .errors import ConfigError
 
-Tier = Literal["device", "host", "disk"]
-TIERS: tuple[Tier, ...] = ("device", "host", "disk")
 
-
-class Backend(NamedTuple):
-    """What a backend's name promises."""
+class PrefixCacheKind(NamedTuple):
+    """A kind of prefix cache: whether it reuses prefixes, whether it uses lower tiers, and what it needs of a model."""
 
     reuses: bool
     spills: bool
@@ -20,16 +18,16 @@ class Backend(NamedTuple):
 
 
 BACKENDS = {
-    "none": Backend(reuses=False, spills=True),
-    "chunk": Backend(reuses=False, spills=True),
-    "swa_chunk": Backend(reuses=False, spills=True, needs="sliding-window layers"),
-    "radix": Backend(reuses=True, spills=False),
-    "swa_radix": Backend(reuses=True, spills=False, needs="sliding-window layers"),
-    "lora": Backend(reuses=True, spills=False, needs="adapters"),
-    "hierarchical": Backend(reuses=True, spills=True),
+    "none": PrefixCacheKind(reuses=False, spills=True),
+    "chunk": PrefixCacheKind(reuses=False, spills=True),
+    "swa_chunk": PrefixCacheKind(reuses=False, spills=True, needs="sliding-window layers"),
+    "radix": PrefixCacheKind(reuses=True, spills=False),
+    "swa_radix": PrefixCacheKind(reuses=True, spills=False, needs="sliding-window layers"),
+    "lora": PrefixCacheKind(reuses=True, spills=False, needs="adapters"),
+    "hierarchical": PrefixCacheKind(reuses=True, spills=True),
 }
 _SGLANG_ONLY = {"radix_cpp": "radix", "hierarchical_cpp": "hierarchical", "lmcache": "hierarchical"}
-_LEAST = {
+_MINIMUMS = {
     "block_tokens": 1,
     "prefill_chunk_tokens": 1,
     "protected_recent_blocks": 0,
@@ -57,11 +55,11 @@ class CacheConfig:
     prefix_cache_backend: str | None = None
 
     def __post_init__(self) -> None:
-        for name, least in _LEAST.items():
+        for name, least in _MINIMUMS.items():
             value = getattr(self, name)
             if type(value) is not int or value < least:
                 raise ConfigError(f"{name} is {value!r}: it must be a whole number, {least} or more")
-        for name in ("device_budget", "host_budget", "disk_budget"):
+        for name in _budget_options(self).values():
             if (size := getattr(self, name)) is not None or name == "device_budget":
                 try:
                     object.__setattr__(self, name, parse_size(size))
@@ -74,12 +72,22 @@ class CacheConfig:
         _check_flags(self)
 
 
+def _budget_options(config: CacheConfig) -> dict[Tier, str]:
+    """The tiers that the engine can use are those that have a budget option."""
+    return {tier: f"{tier}_budget" for tier in TIERS if hasattr(config, f"{tier}_budget")}
+
+
+def _has_storage(config: CacheConfig) -> bool:
+    return any(getattr(config, option) for tier, option in _budget_options(config).items() if tier in STORAGE_TIERS)
+
+
 def budgets(config: CacheConfig) -> dict[Tier, int]:
-    """Bytes for each tier. A hierarchy that is asked for with no lower tier gets twice the device's on the host."""
-    device, host, disk = (int(size or 0) for size in (config.device_budget, config.host_budget, config.disk_budget))
-    if config.enable_hierarchical_cache or config.prefix_cache_backend == "hierarchical":
-        host = 2 * device if config.host_budget is None and not disk else host
-    return {"device": device, "host": host, "disk": disk}
+    """Bytes for each tier. If a hierarchy is asked for with no lower tier, the host gets twice the device's budget."""
+    sizes = {tier: int(getattr(config, option) or 0) for tier, option in _budget_options(config).items()}
+    hierarchical = config.enable_hierarchical_cache or config.prefix_cache_backend == "hierarchical"
+    if hierarchical and config.host_budget is None and not _has_storage(config):
+        sizes["host"] = 2 * sizes["device"]
+    return sizes
 
 
 def resolve_backend(config: CacheConfig, *, sliding: bool, adapters: bool) -> str:
@@ -91,7 +99,7 @@ def resolve_backend(config: CacheConfig, *, sliding: bool, adapters: bool) -> st
         return name
     if config.disable_radix_cache:
         return "none" if config.disable_chunked_prefill else "swa_chunk" if sliding else "chunk"
-    if config.enable_hierarchical_cache or config.host_budget or config.disk_budget:
+    if config.enable_hierarchical_cache or config.host_budget or _has_storage(config):
         return "hierarchical"
     return "swa_radix" if sliding else "lora" if adapters else "radix"
 
@@ -103,7 +111,7 @@ def _check_flags(config: CacheConfig) -> None:
     if name is not None and name not in BACKENDS:
         raise ConfigError(f"prefix_cache_backend={name} is unknown: choose one of {', '.join(BACKENDS)}")
 
-    no_lower_tier = config.host_budget == 0 and not config.disk_budget
+    no_lower_tier = config.host_budget == 0 and not _has_storage(config)
     clashes = [
         ("enable_hierarchical_cache", "disable_radix_cache", config.disable_radix_cache),
         ("enable_hierarchical_cache", "host_budget=0", no_lower_tier),
@@ -114,8 +122,11 @@ def _check_flags(config: CacheConfig) -> None:
             ("enable_hierarchical_cache", named, name != "hierarchical"),
             ("disable_radix_cache", named, backend.reuses),
             ("disable_chunked_prefill", named, name.endswith("chunk")),
-            ("host_budget", named, not backend.spills),
-            ("disk_budget", named, not backend.spills),
+            *(
+                (option, named, not backend.spills)
+                for tier, option in _budget_options(config).items()
+                if tier != "device"
+            ),
         ]
         if name == "hierarchical" and no_lower_tier:
             raise ConfigError(f"host_budget=0 contradicts {named}: drop one of them")

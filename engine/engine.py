@@ -1,4 +1,4 @@
-"""The engine's public face."""
+"""``CacheEngine``, the class that users of the engine work with."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ from . import prompt_cache
 from .blocks.store import PageStore
 from .config import BACKENDS, CacheConfig, resolve_backend
 from .errors import CacheError, ConfigError, StorageError, UnsupportedError
-from .hf.cache import EngineContext, TieredCache
+from .hf.cache import TieredCache
 from .hf.call import ForwardCall
 from .hf.fingerprint import Fingerprinter, has_adapters
 from .hf.patch import CACHE_ARGUMENTS
@@ -23,8 +23,9 @@ from .hf.probe import probe_model
 from .interrupts import uninterrupted
 from .requests.admission import Admission
 from .requests.prefix_lookup import PrefixLookup
+from .requests.runner import EngineContext
 from .telemetry.gpu import GpuMonitor
-from .telemetry.report import snapshot
+from .telemetry.report import ReportBuilder
 
 logger = logging.getLogger(__name__)
 
@@ -38,15 +39,23 @@ class CacheEngine:
     def __init__(self, model: torch.nn.Module, config: CacheConfig | None = None) -> None:
         config = config or CacheConfig()
         self._model: Any = model
-        facts = probe_model(model, config.block_tokens)
-        self._name = str(facts.model.name_or_path or facts.model.config.model_type)
+        self._facts = facts = probe_model(model, config.block_tokens)
         self._backend = resolve_backend(config, sliding=facts.layout.sliding, adapters=has_adapters(facts.model))
         self._store = store = PageStore(config, facts.layout, facts.device)
         lookup = PrefixLookup(store) if BACKENDS[self._backend].reuses else None
         chunked = not (config.disable_chunked_prefill or self._backend == "none")
-        chunk_tokens = config.prefill_chunk_tokens if chunked else None
-        self._shared = EngineContext(facts, store, Admission(store), Fingerprinter(facts), lookup, chunk_tokens)
+        self._context = EngineContext(store, Admission(store), lookup, config.prefill_chunk_tokens if chunked else None)
+        self._fingerprinter = Fingerprinter(facts)
         self._gpu = GpuMonitor(facts.device)
+        self._reports = ReportBuilder(
+            model=str(facts.model.name_or_path or facts.model.config.model_type),
+            prefix_cache_backend=self._backend,
+            reuses_prefixes=lookup is not None,
+            tiers=store.tiers.backends,
+            counters=store.counters,
+            forecast=lookup.forecast if lookup else None,
+            gpu=self._gpu,
+        )
         logger.info("prefix cache backend: %s", self._backend)
         if facts.gather_reason:
             logger.warning(
@@ -69,15 +78,15 @@ class CacheEngine:
             raise UnsupportedError(f"the engine brings its own cache: drop {clashing[0] if clashing else 'use_cache'}")
         settings = kwargs.get("generation_config") or self._model.generation_config
         limits = (kwargs.get("max_new_tokens"), kwargs.get("max_length"), settings.max_new_tokens, settings.max_length)
-        # The engine cuts the prompt itself, once it has seen all of it and looked it up.
+        # generate must not chunk the prompt: the engine does that itself, after it has looked all of it up.
         ours = {"use_cache": True, "cache_implementation": None, "prefill_chunk_size": None}
         kwargs |= {
             name: value
             for name, value in ours.items()
             if name in kwargs or getattr(settings, name) not in (None, value)
         }
-        with closing(TieredCache(self._shared, salt, next(filter(None, limits), 0))) as cache:
-            return self._model.generate(*args, **kwargs, **{self._shared.facts.cache_argument: cache})
+        with closing(self._new_cache(salt, next(filter(None, limits), 0))) as cache:
+            return self._model.generate(*args, **kwargs, **{self._facts.cache_argument: cache})
 
     @contextmanager
     def cache_for(
@@ -88,9 +97,12 @@ class CacheEngine:
         Pass the model the tokens from ``cache.get_seq_length()`` on.
         """
         call = self._prompt(input_ids, attention_mask)
-        with closing(TieredCache(self._shared, salt)) as cache:
-            cache.look_up(call, call.width - 1)
+        with closing(self._new_cache(salt)) as cache:
+            cache.handler.look_up(call, call.width - 1)
             yield cache
+
+    def _new_cache(self, salt: str, new_tokens: int = 0) -> TieredCache:
+        return TieredCache(self._context, self._facts, self._fingerprinter, salt, new_tokens)
 
     def _prompt(self, input_ids: torch.Tensor, mask: torch.Tensor | None = None) -> ForwardCall:
         ids = isinstance(input_ids, torch.Tensor) and input_ids.dtype in (torch.int32, torch.int64)
@@ -100,44 +112,45 @@ class CacheEngine:
             raise UnsupportedError(f"attention_mask must have the shape of input_ids, {tuple(input_ids.shape)}")
         positions = None if mask is None else mask.long().cumsum(-1) - 1
         arguments = {"input_ids": input_ids, "attention_mask": mask, "position_ids": positions}
-        return ForwardCall(arguments, 0, self._shared.facts.config)
+        return ForwardCall(arguments, 0, self._facts.config)
 
     def save_prompt_cache(self, path: str | os.PathLike[str], input_ids: torch.Tensor, *, salt: str = "") -> int:
         """Save the full blocks of one prompt as the new folder ``path``, and return how many tokens they hold."""
-        self._reusing()
-        facts, size = self._shared.facts, self._store.layout.block_tokens
+        self._require_lookup()
+        facts, size = self._facts, self._store.layout.block_tokens
         with self._counting_failure(f"cannot save a prompt cache as {path}"):
             call = self._prompt(input_ids)
             if call.rows != 1 or call.width < size:
                 raise UnsupportedError(f"a prompt cache takes one sequence of at least block_tokens ({size}) tokens")
             prompt_cache.check_target(Path(path))
             ids = input_ids[:, : call.width // size * size].to(facts.device)
-            with closing(TieredCache(self._shared, salt)) as cache:
-                cache.look_up(self._prompt(ids), ids.shape[1] - 1)
+            with closing(self._new_cache(salt)) as cache:
+                cache.handler.look_up(self._prompt(ids), ids.shape[1] - 1)
                 last_only = {"logits_to_keep": 1} if "logits_to_keep" in facts.arguments else {}
                 self._model(ids[:, cache.get_seq_length() :], **last_only, **{facts.cache_argument: cache})
-                with cache.locked():
-                    if cache.batch is None or len(cache.batch.rows[0].tokens) != ids.shape[1]:
+                with cache.runner.locked():
+                    batch = cache.runner.batch
+                    if batch is None or len(batch.rows[0].tokens) != ids.shape[1]:
                         raise UnsupportedError(
                             "this prompt's KV cannot be reused: the model has dropout on (call model.eval()), or the "
                             "prompt is past the length at which its RoPE rescales"
                         )
-                    prompt_cache.save(Path(path), cache.batch.rows[0], cache.fingerprint.parts, self._store)
+                    prompt_cache.save(Path(path), batch.rows[0], cache.fingerprint.parts, self._store)
         return int(ids.shape[1])
 
     def load_prompt_cache(self, path: str | os.PathLike[str], *, salt: str = "") -> torch.Tensor:
         """Make a saved prefix known, and return its ``input_ids``. Its shards are read when a prompt needs them."""
-        prompt_caches = self._reusing().prompt_caches
-        fingerprint = self._shared.fingerprinter.fingerprint()
+        prompt_caches = self._require_lookup().prompt_caches
+        fingerprint = self._fingerprinter.fingerprint()
         with self._counting_failure(f"cannot load the prompt cache {path}"), self._store.locked():
             tokens = prompt_caches.load(Path(path), fingerprint.parts, salt)
-        return torch.tensor([tokens], dtype=torch.long, device=self._shared.facts.device)
+        return torch.tensor([tokens], dtype=torch.long, device=self._facts.device)
 
-    def _reusing(self) -> PrefixLookup:
+    def _require_lookup(self) -> PrefixLookup:
         self._store.check_open()
-        if self._shared.lookup is None:
+        if self._context.lookup is None:
             raise ConfigError(f"prompt caches need a backend that reuses prefixes, and {self._backend} does not")
-        return self._shared.lookup
+        return self._context.lookup
 
     @contextmanager
     def _counting_failure(self, attempt: str) -> Iterator[None]:
@@ -156,7 +169,7 @@ class CacheEngine:
 
     def report(self) -> Report:
         """A consistent snapshot. Any thread may ask at any time, even after ``close``."""
-        return snapshot(self._store, self._shared.lookup, self._gpu, model=self._name, backend=self._backend)
+        return self._reports.build()
 
     @uninterrupted()
     def close(self) -> None:
@@ -166,7 +179,7 @@ class CacheEngine:
                 return
             self._store.closed = True
         self._gpu.close()
-        for cache in list(self._shared.caches):
-            cache.close()
+        for request in list(self._context.open_requests):
+            request.close()
         with self._store.locked():
             self._store.close()

@@ -15,11 +15,12 @@ import safetensors.torch
 import torch
 
 from ..common.files import decode_text
-from .blocks.keys import POSITIONS_PART, chain, checksum, raw, root_key
+from .blocks.block_table import BlockTable
+from .blocks.keys import POSITIONS_PART, chain, root_key
 from .blocks.store import PageStore
 from .errors import StorageError, UnsupportedError
+from .hashing import checksum, tensor_bytes
 from .layout.groups import Layout
-from .requests.batch import BlockTable
 from .telemetry.counters import Counters
 
 logger = logging.getLogger(__name__)
@@ -30,14 +31,18 @@ _SHARD_BYTES = 64 << 20
 
 
 class _Heading(msgspec.Struct):
+    """The part of a manifest that every version of the format has."""
+
     format: Literal["kvgauge-prompt-cache"]
     version: int
 
 
 class _Manifest(_Heading):
+    """The contents of ``manifest.json``. ``model`` has the parts of the model's fingerprint."""
+
     model: dict[str, str]
     tokens: list[Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]]
-    # By file, then by tensor: the checksum. The pattern keeps a manifest from naming a file outside its folder.
+    # The checksums, by file and then by tensor. The pattern keeps a manifest from naming a file outside its folder.
     shards: dict[Annotated[str, msgspec.Meta(pattern=r"\Ashard-[0-9]{5}\.safetensors\Z")], dict[str, str]]
 
 
@@ -46,18 +51,18 @@ def _tensor_name(index: int, layer: int) -> str:
 
 
 def _checksum(key: bytes, layer: int, block: torch.Tensor) -> str:
-    """``key`` is unsalted, and ties the bytes to the manifest's tokens and model."""
-    return checksum(f"{key.hex()}/{layer}", raw(block)).hex()
+    """The checksum covers the block's unsalted key, which ties the bytes to the manifest's tokens and model."""
+    return checksum(f"{key.hex()}/{layer}", tensor_bytes(block)).hex()
 
 
 def check_target(path: Path) -> None:
-    """Saving never replaces anything."""
+    """Raise if saving as ``path`` would replace anything."""
     if path.is_symlink() or (path.exists() and (not path.is_dir() or any(path.iterdir()))):
         raise StorageError(f"cannot save a prompt cache as {path}: it exists. Remove it, or choose another name")
 
 
 def save(path: Path, row: BlockTable, fingerprint: Mapping[str, str], store: PageStore) -> None:
-    """Write a row's full blocks, so that the folder appears whole or not at all. Needs the store's turn."""
+    """Write a row's full blocks, so that the folder appears whole or not at all. Hold the store's lock."""
     layout = store.layout
     keys = chain(root_key(fingerprint), row.tokens, layout.block_tokens)
     manifest = _Manifest("kvgauge-prompt-cache", FORMAT_VERSION, dict(fingerprint), row.tokens, {})
@@ -69,7 +74,7 @@ def save(path: Path, row: BlockTable, fingerprint: Mapping[str, str], store: Pag
             tensors, sums = {}, {}
             for page in pages[start : start + per_shard]:
                 blocks = torch.empty(layout.depth, *layout.block_shape, dtype=layout.dtype)
-                with store.needing(page):
+                with store.reading_live(page):
                     store.tiers.read(page, blocks)
                 for layer, block in zip(layout.groups[page.group].layers, blocks, strict=True):
                     name = _tensor_name(page.index, layer)
@@ -93,6 +98,8 @@ def _write(path: Path, data: bytes) -> None:
 
 @dataclass(eq=False)
 class _Shard:
+    """One file of a loaded prompt cache."""
+
     path: Path
     checksums: dict[str, str]
     imported: bool = False
@@ -107,11 +114,10 @@ class LoadedPromptCaches:
         self._pages: dict[tuple[bytes, int], tuple[_Shard, int, bytes]] = {}
 
     def load(self, path: Path, fingerprint: Mapping[str, str], salt: str) -> list[int]:
-        """Take in a manifest, and return its tokens."""
+        """Read a manifest, make its blocks known, and return its tokens."""
         layout, manifest = self._layout, _read_manifest(path)
-        if manifest.model != fingerprint and manifest.model == {
-            p: v for p, v in fingerprint.items() if p != POSITIONS_PART
-        }:
+        without_positions = {part: value for part, value in fingerprint.items() if part != POSITIONS_PART}
+        if POSITIONS_PART in fingerprint and manifest.model == without_positions:
             logger.warning(
                 "the prompt cache %s was saved by a kvgauge that could store wrong positions for this model. Its "
                 "tokens will be computed again: save it anew to reuse them",

@@ -4,9 +4,12 @@ from operator import attrgetter
 
 from msgspec.structs import astuple
 
+from .tiers import TIERS
 from .types import MAX_LAYER_ROWS, CacheLayerResidencyStats, CacheResidencyReport
 
 LAYER_FIELDS = CacheLayerResidencyStats.__struct_fields__
+# The tiers that a residency report has fields for.
+RESIDENCY_TIERS = tuple(tier for tier in TIERS if f"{tier}_blocks" in LAYER_FIELDS)
 NO_STATS = CacheLayerResidencyStats()
 
 

@@ -16,13 +16,13 @@ import msgspec
 from msgspec import Raw, Struct
 
 from .errors import ReportError, ReportTooLargeError
+from .tiers import HitTier
 from .types import (
     MAX_COUNT,
     MAX_NAME_LENGTH,
     CacheLayerResidencyReport,
     CacheResidencyReport,
     Count,
-    HitTier,
     Name,
     Ratio,
     Report,

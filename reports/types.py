@@ -8,6 +8,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from .tiers import HitTier, Tier
+
 MAX_COUNT = 2**64 - 1
 MAX_NAME_LENGTH = 256
 MAX_LAYER_ROWS = 128
@@ -18,8 +20,6 @@ Ratio = Annotated[float, Meta(ge=0, le=1)]
 Seconds = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 
-Tier = Literal["device", "host", "disk", "remote"]
-HitTier = Literal["device", "host", "disk", "remote", "unknown"]
 Scale = Literal["0.25", "0.5", "1", "2", "4", "8"]
 Bound = Literal["1", "5", "15", "60", "300", "900", "3600", "14400", "86400"]
 Signal = Literal["usage", "capacity", "residency", "prefix_hits", "forecast", "gpu"]

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from ...reports.signals import SIGNALS
-from ...reports.types import HitTier
+from ...reports.tiers import HitTier
 from ..adapter import EVENTS_FIX, Adapter, Extra, Reading, replicas
 from ..page import Page, share
 from ._sglang_info import ServerInfo, prefix_cache_backend

@@ -1,6 +1,6 @@
 """vLLM: V0 and V1, under the old names and the new."""
 
-from ...reports.types import HitTier
+from ...reports.tiers import HitTier
 from ..adapter import EVENTS_FIX, Adapter, Reading, replicas
 from ..page import Page, share, whole
 

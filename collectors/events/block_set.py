@@ -5,7 +5,8 @@ from collections import Counter
 from typing import get_args
 
 from ...reports import Histogram
-from ...reports.types import Bound, Tier
+from ...reports.tiers import Tier
+from ...reports.types import Bound
 
 _BOUNDS: tuple[Bound, ...] = get_args(Bound)
 _SECONDS = [float(bound) for bound in _BOUNDS]

@@ -1,7 +1,8 @@
 """Joining one replica's events to the reading of its page."""
 
 from ...forecast.evictions import SCALES
-from ...reports.types import Reason, Tier
+from ...reports.tiers import Tier
+from ...reports.types import Reason
 from ..adapter import Reading
 from .forecast_counters import ForecastCounters, UpstreamCounts
 from .tracker import Tracker

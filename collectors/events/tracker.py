@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import filterfalse
 
 from ...forecast.evictions import SCALES, EvictedBlocks
-from ...reports.types import Tier
+from ...reports.tiers import Tier
 from .block_set import BlockSet, TierCounters, tier_of
 from .coalesce import SLICE, Change, CoalescedBatch
 from .wire import Cleared, Hash, Message, Removed, Stored, Unreadable

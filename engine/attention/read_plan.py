@@ -1,4 +1,7 @@
-"""Reading a sequence's blocks in bounded runs: in place where they lie side by side, else through a small buffer."""
+"""The plan for reading a sequence's blocks, as segments of bounded size.
+
+Blocks that lie side by side on the device are read in place. All others are staged through a small buffer.
+"""
 
 import itertools
 import time
@@ -7,38 +10,39 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ...reports.tiers import MEMORY_TIERS
 from ..blocks.page import KVPage
 from ..blocks.store import PageStore
 from ..tiers.device_copy import Completion
 
 STAGED_TOKENS = 1024
-_WORTH_READING_IN_PLACE = 256  # tokens; under this, one more softmax costs more than a copy
+_MIN_TOKENS_IN_PLACE = 256  # Below this, one more softmax costs more than a copy.
 
 
 @dataclass(eq=False)
 class Segment:
-    """Tokens that attention takes in one go, at any level of their group."""
+    """A range of tokens that attention reads in one call. It serves every layer of its group."""
 
     tokens: range
     pages: Sequence[KVPage]
     in_place: torch.Tensor | None = None  # [level, token, head, size]
-    # Where a staged run's blocks come from. Each entry begins with its place in the buffer.
+    # Where a staged segment's blocks come from. Each entry begins with its place in the buffer.
     from_device: list[tuple[slice, torch.Tensor]] = field(default_factory=list)
     from_host: list[tuple[slice, torch.Tensor]] = field(default_factory=list)
-    from_disk: list[tuple[int, KVPage]] = field(default_factory=list)
+    from_storage: list[tuple[int, KVPage]] = field(default_factory=list)
 
 
 def plan_segments(store: PageStore, pages: Sequence[KVPage | None], tokens: range, longest: int) -> list[Segment]:
-    """Cut ``tokens`` of a row into runs. One read in place has ``longest`` tokens at most, or one block."""
+    """Cut a row's ``tokens`` into segments. One that is read in place has at most ``longest`` tokens, or one block."""
     layout, size = store.layout, store.layout.block_tokens
     needed = [page for index in layout.span(tokens.start, tokens.stop) if (page := pages[index])]
     stretches = list(_stretches(needed))
 
-    def direct(stretch: list[KVPage]) -> bool:
-        return stretch[0].device is not None and (len(stretches) == 1 or len(stretch) * size >= _WORTH_READING_IN_PLACE)
+    def can_read_in_place(stretch: list[KVPage]) -> bool:
+        return stretch[0].on_device and (len(stretches) == 1 or len(stretch) * size >= _MIN_TOKENS_IN_PLACE)
 
     segments = []
-    for in_place, neighbours in itertools.groupby(stretches, direct):
+    for in_place, neighbours in itertools.groupby(stretches, can_read_in_place):
         step = max(1, (longest if in_place else STAGED_TOKENS) // size)
         for stretch in neighbours if in_place else [list(itertools.chain(*neighbours))]:
             for part in (stretch[at : at + step] for at in range(0, len(stretch), step)):
@@ -56,16 +60,15 @@ def _stretches(pages: Sequence[KVPage]) -> Iterator[list[KVPage]]:
     """Split pages wherever the next is not in the next slot of the same tier."""
 
     def place(page: KVPage) -> tuple[str, int]:
-        slot = page.host if page.device is None else page.device
-        return page.tier, 0 if slot is None else slot - page.index
+        tier = page.tier
+        return tier, page.addresses[tier] - page.index if tier in MEMORY_TIERS else 0
 
     return (list(stretch) for _, stretch in itertools.groupby(pages, place))
 
 
 def _slots(store: PageStore, stretch: Sequence[KVPage]) -> torch.Tensor:
-    first = stretch[0].host if stretch[0].device is None else stretch[0].device
-    assert first is not None
-    return store.tiers.slab(stretch[0].tier).data[:, first : first + len(stretch)]
+    first = stretch[0].address
+    return store.tiers.memory[stretch[0].tier].data[:, first : first + len(stretch)]
 
 
 def _cut(segment: Segment, whole_blocks: torch.Tensor, size: int, dim: int) -> torch.Tensor:
@@ -81,22 +84,22 @@ def _find_sources(store: PageStore, segment: Segment) -> None:
     for tier, group in itertools.groupby(segment.pages, lambda page: page.tier):
         pages = list(group)
         if tier == "device":
-            slots = torch.tensor([page.device for page in pages], device=store.tiers.device.data.device)
+            slots = torch.tensor([page.address for page in pages], device=store.tiers.device.data.device)
             segment.from_device.append((places(pages), slots))
         elif tier == "host":
             segment.from_host += [(places(stretch), _slots(store, stretch)) for stretch in _stretches(pages)]
         else:
-            segment.from_disk += [(page.index - first, page) for page in pages]
+            segment.from_storage += [(page.index - first, page) for page in pages]
 
 
 class SegmentReader:
-    """Hands out one step's runs. Where copies run beside the computation, it fetches one staged run ahead.
+    """Reads one step's segments. Where copies can run beside the computation, it fetches one staged segment ahead.
 
-    A run's tensor is good until the next is asked for.
+    A segment's tensor is valid only until the next one is read.
     """
 
     def __init__(self, store: PageStore, segments: Sequence[Sequence[Segment]]) -> None:
-        """``segments`` has each group's runs, in the order in which every one of its layers will ask for them."""
+        """``segments`` has each group's segments, in the order in which every one of its layers will ask for them."""
         self._store, self._copier, layout = store, store.tiers.copier, store.layout
         staged = [[segment for segment in group if segment.in_place is None] for group in segments]
         blocks = max((len(segment.pages) for group in staged for segment in group), default=0)
@@ -113,7 +116,7 @@ class SegmentReader:
             self._prefetch()
 
     def read(self, segment: Segment, level: int) -> torch.Tensor:
-        """``[token, head, size]``, on the device."""
+        """One layer's KV for a segment, on the device, as ``[token, head, size]``."""
         if segment.in_place is not None:
             return segment.in_place[level]
         store, buffer, group = self._store, self._buffers[0], segment.pages[0].group
@@ -128,11 +131,10 @@ class SegmentReader:
         if len(self._buffers) == 2:
             self._buffers.reverse()
             self._prefetch()
-        for place, page in segment.from_disk:
-            assert store.tiers.disk and page.file
-            with store.needing(page):
-                store.tiers.disk.read(page.file, [(level, buffer[place])])
-        if segment.from_host or segment.from_disk:
+        for place, page in segment.from_storage:
+            with store.reading_live(page):
+                store.tiers[page.tier].read(page.address, [(level, buffer[place])])
+        if segment.from_host or segment.from_storage:
             self.waited[group] += time.perf_counter() - began
         return _cut(segment, buffer.flatten(0, 1), store.layout.block_tokens, dim=0)
 

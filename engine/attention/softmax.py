@@ -8,10 +8,10 @@ import torch
 # The one public attention call does not return the log-sum-exp that joining two runs takes.
 _FUSED_CPU = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _FEW_QUERIES = 64
-_LEAST_PART = 256  # keys
-_MOST_PARTS = 16
-MOST_SCORES = 1 << 20  # a head, at one time
-_MOST_PLAIN_KEYS = 8192
+_MIN_PART_KEYS = 256  # keys
+_MAX_PARTS = 16
+MAX_SCORES = 1 << 20  # a head, at one time
+_MAX_PLAIN_KEYS = 8192
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,14 @@ class RunningSoftmax:
     def add(self, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, causal: bool = False) -> None:
         """Take in a run. ``mask`` is ``[query, key]``, added to the scores. A ``causal`` run is the queries' own."""
         if not key.is_cpu or self._scoring.softcap or key.shape[-1] != value.shape[-1]:
-            step = max(1, min(_MOST_PLAIN_KEYS, MOST_SCORES // self._query.shape[1]))
+            step = max(1, min(_MAX_PLAIN_KEYS, MAX_SCORES // self._query.shape[1]))
             for start in range(0, key.shape[1], step):
                 part = slice(start, start + step)
                 part_mask = None if mask is None else mask[:, part]
                 self._join(*self._plain(key[:, part], value[:, part], part_mask, start if causal else None))
-        elif self._query.shape[1] <= _FEW_QUERIES and key.shape[1] >= 2 * _LEAST_PART and mask is None and not causal:
+        elif (
+            self._query.shape[1] <= _FEW_QUERIES and key.shape[1] >= 2 * _MIN_PART_KEYS and mask is None and not causal
+        ):
             self._join(*self._in_parts(key, value))
         else:
             self._join(*self._fused(key, value, mask, causal))
@@ -83,7 +85,7 @@ class RunningSoftmax:
         A part is also small enough to stay in the processor's cache from one head to the next.
         """
         heads, queries, size = self._query.shape
-        parts = min(_MOST_PARTS, key.shape[1] // _LEAST_PART)
+        parts = min(_MAX_PARTS, key.shape[1] // _MIN_PART_KEYS)
         step, extra = divmod(key.shape[1], parts)
         query = self._query.reshape(1, len(key), -1, size).expand(parts, -1, -1, -1)
         key, value = (tensor.unfold(1, step + extra, step).permute(1, 0, 3, 2) for tensor in (key, value))

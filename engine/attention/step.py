@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
+from ...reports.tiers import Tier
+from ..blocks.block_table import BlockTable
+from ..blocks.store import PageStore
 from ..errors import UnsupportedError
-from ..requests.batch import Batch, BlockTable
 from .read_plan import STAGED_TOKENS, Segment, SegmentReader, plan_segments
-from .softmax import MOST_SCORES, RunningSoftmax, Scoring, score_mask
+from .softmax import MAX_SCORES, RunningSoftmax, Scoring, score_mask
 
 Expand = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
@@ -18,21 +20,28 @@ Expand = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor
 class _RowWork:
     """What one row does in each layer of one group."""
 
-    new: range  # positions in the row
-    writes: list[tuple[torch.Tensor, slice]]  # where in the pages, and from which of the step's columns
+    new: range  # The positions of the new tokens in the row.
+    writes: list[tuple[torch.Tensor, slice]]  # Each place in the pages, and the step's columns that go there.
     segments: list[Segment]
-    new_apart: bool  # the runs stop short of the new tokens, which are taken from the layer's own tensors
+    new_apart: bool  # If so, the segments end before the new tokens, which come from the layer's own tensors.
 
 
 class Step:
-    """Made once the batch has been extended, and used under the same turn."""
+    """The reads and writes of one forward pass. It is made and used while the store's lock is held."""
 
-    def __init__(self, batch: Batch, starts: Sequence[int], width: int, visible: torch.Tensor | None) -> None:
-        """Rows had the lengths ``starts`` before ``width`` columns were added. ``visible`` is ``[row, column]``."""
-        self._batch, self._store, self._layout = batch, batch.store, batch.store.layout
+    def __init__(
+        self,
+        store: PageStore,
+        rows: Sequence[BlockTable],
+        starts: Sequence[int],
+        width: int,
+        visible: torch.Tensor | None,
+    ) -> None:
+        """``rows`` have grown by ``width`` columns from the lengths ``starts``. ``visible`` is ``[row, column]``."""
+        self._rows, self._store, self._layout = rows, store, store.layout
         self._width, self._visible = width, visible
         self._work = [
-            [self._prepare(row, start, group) for row, start in zip(batch.rows, starts, strict=True)]
+            [self._prepare(row, start, group) for row, start in zip(rows, starts, strict=True)]
             for group in range(len(self._layout.groups))
         ]
         self._reader = SegmentReader(
@@ -48,19 +57,19 @@ class Step:
         for page in tails:
             base = page.index * size
             first, stop = max(start, base), min(row.length, base + size)
-            target = self._store.tiers.memory(page)[:, first - base : stop - base]
+            target = self._store.tiers.view(page)[:, first - base : stop - base]
             writes.append((target, slice(first + to_column, stop + to_column)))
-        # A lone new token on the device is read with the rest, which most often makes decoding a single run.
-        apart = row.length - start != 1 or tails[0].device is None
+        # A lone new token on the device is read with the rest, which most often makes decoding a single segment.
+        apart = row.length - start != 1 or not tails[0].on_device
         seen = range(self._layout.groups[group].first_visible(start), start if apart else row.length)
-        longest = STAGED_TOKENS if self._layout.latent else max(STAGED_TOKENS, MOST_SCORES // self._width)
+        longest = STAGED_TOKENS if self._layout.latent else max(STAGED_TOKENS, MAX_SCORES // self._width)
         return _RowWork(range(start, row.length), writes, plan_segments(self._store, pages, seen, longest), apart)
 
     def store(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
         """Write a layer's new KV, ``[row, head, column, size]``."""
         layout = self._layout
         new = torch.cat((key, value), -1).transpose(1, 2)
-        expected = (len(self._batch.rows), self._width, *layout.block_shape[1:])
+        expected = (len(self._rows), self._width, *layout.block_shape[1:])
         device = self._store.tiers.device.data.device
         if (layer, new.shape, new.dtype, new.device) != (self.layers_done, expected, layout.dtype, device):
             raise UnsupportedError(
@@ -77,10 +86,10 @@ class Step:
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring, expand: Expand | None
     ) -> torch.Tensor:
-        """Attention for the layer just stored, as ``[row, column, head, size]``. ``expand`` opens up latents."""
+        """Attention for the layer just stored, as ``[row, column, head, size]``. ``expand`` decompresses MLA."""
         group, level = self._layout.places[self.layers_done - 1]
         window, outputs = self._layout.groups[group].window, []
-        for n, (row, work) in enumerate(zip(self._batch.rows, self._work[group], strict=True)):
+        for n, (row, work) in enumerate(zip(self._rows, self._work[group], strict=True)):
             padding = self._width - len(work.new)
             if not work.new:
                 outputs.append(value.new_zeros(self._width, query.shape[1], value.shape[-1]))
@@ -104,10 +113,10 @@ class Step:
     def gather(self, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """All that the layer just stored can see, as the stock cache would return it."""
         group, level = self._layout.places[self.layers_done - 1]
-        columns = self._batch.columns
+        columns = self._rows[0].padding + self._rows[0].length
         first = self._layout.groups[group].first_visible(columns - self._width)
         keys, values = (new.new_zeros(*new.shape[:2], columns - first, new.shape[-1]) for new in (key, value))
-        for n, (row, work) in enumerate(zip(self._batch.rows, self._work[group], strict=True)):
+        for n, (row, work) in enumerate(zip(self._rows, self._work[group], strict=True)):
             for segment in work.segments:
                 place = slice(row.padding + segment.tokens.start - first, row.padding + segment.tokens.stop - first)
                 keys[n, :, place], values[n, :, place] = self._split(self._reader.read(segment, level).transpose(0, 1))
@@ -123,21 +132,25 @@ class Step:
         self._store.tiers.copier.drain()
 
     def count(self, phase: str) -> None:
-        """Enter a finished step in the ledger: once for each group, not block by block."""
+        """Add a finished step to the counters, once for each group."""
         layout, counters, reader = self._layout, self._store.counters, self._reader
-        for g, group in enumerate(layout.groups):
-            blocks: Counter[str] = Counter()
-            tokens: Counter[str] = Counter()
-            for page in (page for work in self._work[g] for segment in work.segments for page in segment.pages):
+        for number, group in enumerate(layout.groups):
+            blocks: Counter[Tier] = Counter()
+            tokens: Counter[Tier] = Counter()
+            for page in (page for work in self._work[number] for segment in work.segments for page in segment.pages):
                 blocks[page.tier] += 1
                 tokens[page.tier] += page.tokens
             with counters.lock:
-                counters.count(g, demand_hits=blocks["device"])
-                counters.promoted(g, "host", blocks["host"], tokens["host"])
-                counters.promoted(g, "disk", blocks["disk"], tokens["disk"])
-                counters.waited(g, reader.waited[g])
-                counters.at_least(g, "attention_scratch_peak_bytes", self._scratch[g] + reader.buffer_bytes[g])
+                counters.count(number, demand_hits=blocks["device"])
+                for tier in blocks.keys() - {"device"}:
+                    counters.promoted(number, tier, blocks[tier], tokens[tier])
+                counters.waited(number, reader.waited[number])
+                counters.raise_peak(
+                    number, "attention_scratch_peak_bytes", self._scratch[number] + reader.buffer_bytes[number]
+                )
                 if group.window is None:
-                    lengths = [row.length for row in self._batch.rows]
+                    lengths = [row.length for row in self._rows]
                     read = {"blocks": sum(map(layout.blocks, lengths)), "bytes": sum(lengths) * layout.token_bytes}
-                    counters.count(g, **{f"{phase}_full_attention_{unit}": amount for unit, amount in read.items()})
+                    counters.count(
+                        number, **{f"{phase}_full_attention_{unit}": amount for unit, amount in read.items()}
+                    )

@@ -1,19 +1,20 @@
-"""Which page is where."""
+"""The index of all pages."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ..layout.groups import Layout
 from ..telemetry.counters import Counters
 from .page import KVPage
 from .policy import EvictionPolicy
 
 
 class Catalog:
-    """Every page, and the shareable ones by key. It keeps the policy and the ledger in step with each change."""
+    """Every page, and the shareable ones by key. It updates the eviction order and the gauges at each change."""
 
-    def __init__(self, counters: Counters, policy: EvictionPolicy) -> None:
-        self._counters = counters
-        self._policy = policy
+    def __init__(self, layout: Layout, counters: Counters, policy: EvictionPolicy, protected_prefix: int) -> None:
+        self._layout, self._counters, self._policy = layout, counters, policy
+        self._protected_prefix = protected_prefix
         self._by_key: dict[tuple[bytes, int], KVPage] = {}
         self.pages: set[KVPage] = set()
 
@@ -22,11 +23,11 @@ class Catalog:
 
     @contextmanager
     def changing(self, page: KVPage) -> Iterator[None]:
-        """Alter ``page``, or add a new one, as a single event for whoever reads the ledger."""
+        """Alter ``page``, or add a new one. A report shows the state before or after the change, never part of it."""
         with self._counters.lock:
             if page in self.pages:
                 self.pages.remove(page)
-                self._counters.tally(page, -1)
+                self._add_to_gauges(page, -1)
                 self._policy.remove(page)
                 if page.key:
                     del self._by_key[page.key, page.group]
@@ -35,8 +36,38 @@ class Catalog:
             finally:
                 if not page.dropped or page.moving_to:
                     self.pages.add(page)
-                    self._counters.tally(page, +1)
+                    self._add_to_gauges(page, +1)
                     self._counters.note_peaks()
                     self._policy.add(page)
                     if page.key:
                         self._by_key[page.key, page.group] = page
+
+    def _add_to_gauges(self, page: KVPage, sign: int) -> None:
+        """Add a page's present state to the gauges, or with a negative ``sign`` take it out."""
+        layout, stats, pages = self._layout, self._counters.by_group[page.group], self._counters.pages
+        size = sign * page.tokens * layout.token_bytes
+        held = sign if page.ref_count else 0
+        for tier in page.addresses:
+            stats[f"{tier}_blocks"] += sign
+            # The report format counts a host block whole, however few tokens it has.
+            stats[f"current_{tier}_bytes"] += sign * layout.block_bytes if tier == "host" else size
+            pages[tier] += sign
+            pages[f"held_{tier}"] += held
+        if page.moving_to:
+            operation = "host_demotion" if page.moving_to == "host" else "write"
+            stats[f"in_flight_{operation}_blocks"] += sign
+            stats[f"in_flight_{operation}_bytes"] += size
+        if page.dropped:
+            return
+        stats["logical_cached_tokens"] += sign * page.tokens
+        pages["held"] += held
+        if page.protected or (page.on_device and not page.sealed):
+            pages["fixed_on_device"] += sign
+        if not page.sealed:
+            stats["mutable_tail_bytes"] += size
+            return
+        stats["compressed_latent_blocks" if layout.latent else "key_value_blocks"] += sign
+        if page.protected:
+            stats["protected_recent_blocks"] += sign
+        if page.index < self._protected_prefix:
+            stats["protected_prefix_blocks"] += held

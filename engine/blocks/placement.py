@@ -1,9 +1,9 @@
-"""Making room: carries out the policy's choices, within the budgets."""
+"""Making room in the tiers, by carrying out the eviction policy's choices within the budgets."""
 
 import logging
 import time
 
-from ..config import TIERS, Tier
+from ...reports.tiers import MEMORY_TIERS, TIERS, Tier
 from ..errors import LostCopyError, StorageError
 from ..telemetry.counters import Counters
 from .catalog import Catalog
@@ -16,7 +16,10 @@ logger = logging.getLogger(__name__)
 
 
 class Placement:
-    """Moves pages between tiers. Together the tiers act as one LRU cache: nothing is lost while any has room."""
+    """Moves pages between tiers. Together the tiers act as one LRU cache: nothing is evicted while any has room.
+
+    A page goes from the device to the host, and from there to the fastest storage tier that has room.
+    """
 
     def __init__(
         self, tiers: TierSet, catalog: Catalog, policy: EvictionPolicy, transfers: Transfers, counters: Counters
@@ -25,8 +28,8 @@ class Placement:
         self._transfers, self._counters = transfers, counters
 
     def free_slot(self, tier: Tier, *, live: bool) -> bool:
-        """See that a memory tier has a free slot, moving pages of running requests down only if ``live``."""
-        while not self._tiers.slab(tier).free:
+        """Make sure that a memory tier has a free slot. Pages of running requests move only if ``live`` allows it."""
+        while not self._tiers[tier].free:
             if leaving := self._transfers.leaving(tier):
                 self._transfers.wait_for(leaving[0])
             elif not self._move_one_page(tier, live=live):
@@ -34,153 +37,162 @@ class Placement:
         return True
 
     def spare_slots(self, tier: Tier, wanted: int, scale: float = 1) -> int:
-        """Slots to keep free, so that pages leave in the background and not while a request waits for their slot.
+        """How many slots to keep free, so that pages leave in the background and no request waits for a slot.
 
         ``scale`` asks about a tier that many times as large.
         """
-        slots = self._tiers.slots
-        to_disk = slots["disk"] and (tier == "host" or not slots["host"])
-        to_host = tier == "device" and slots["host"] and self._tiers.copier.asynchronous
-        return min(wanted, int(scale * slots[tier]) // 8) if to_disk or to_host else 0
+        tiers = self._tiers
+        if tier == "device" and tiers.host.slots:
+            leaves_in_background = tiers.copier.asynchronous
+        else:
+            leaves_in_background = bool(tiers.storage)
+        return min(wanted, int(scale * tiers[tier].slots) // 8) if leaves_in_background else 0
 
     def work_ahead(self, wanted: int) -> None:
         """Start the transfers that free the spare slots."""
-        for tier in TIERS[:2]:
-            spare, slab = self.spare_slots(tier, wanted), self._tiers.slab(tier)
-            while spare and slab.free + len(self._transfers.leaving(tier)) < spare:
-                if self._transfers.write_error or not self._move_one_page(tier, live=tier == "host"):
+        for tier in MEMORY_TIERS:
+            spare = self.spare_slots(tier, wanted)
+            while spare and self._tiers[tier].free + len(self._transfers.leaving(tier)) < spare:
+                if self._transfers.write_errors or not self._move_one_page(tier, live=tier == "host"):
                     break
 
     def promote(self, page: KVPage, after: int | None) -> bool:
-        """Bring a held page to the device to stay, if only idle pages need give way. Raises if its file is bad."""
+        """Move a held page to the device, if only idle pages have to give way. Raises if it cannot be read."""
         tiers, source = self._tiers, page.tier
         if page.moving_to or not self.free_slot("device", live=False):
             return False
-        slot = tiers.device.take(after)
+        slot = tiers.device.allocate(page.group, page.key, after)
         try:
             seconds = tiers.read(page, tiers.device.data[:, slot])
         except BaseException:
-            tiers.device.give_back(slot)
+            tiers.device.release(slot)
             raise
         with self._catalog.changing(page):
-            page.device = slot
-            tiers.free_memory(page, "host")
+            page.addresses["device"] = slot
+            tiers.remove(page, "host")
             self._counters.promoted(page.group, source, 1, page.tokens)
             self._counters.waited(page.group, seconds)
         return True
 
     def drop(self, page: KVPage) -> None:
-        """Forget a page, in every tier."""
-        self.remove_file(page)
+        """Remove a page from the cache, in every tier."""
+        self.remove_stored_copy(page)
         with self._catalog.changing(page):
             page.key, page.dropped = None, True
             if not page.moving_to:
-                self._tiers.free_memory(page)
+                self._tiers.remove(page, *MEMORY_TIERS)
         if page.moving_to:
             self._transfers.cancel(page)
 
-    def remove_file(self, page: KVPage) -> None:
-        if page.file and self._tiers.disk:
-            self._tiers.disk.remove(page.file)
+    def remove_stored_copy(self, page: KVPage) -> None:
+        if storage := page.stored_in:
+            # Storage can be slow, so this happens before the change, which holds up reports.
+            self._tiers[storage].release(page.addresses[storage])
             with self._catalog.changing(page):
-                page.file, page.file_unchecked = None, False
+                del page.addresses[storage]
+                page.copy_unchecked = False
 
     def persist(self) -> None:
-        """Put the most recently used pages on disk, as many as it holds, and record their order. None may be held."""
-        disk = self._tiers.disk
-        if not disk:
+        """Write the most recently used pages to storage, as many as fit, and record their order. All must be idle."""
+        storage = self._tiers.storage
+        if not storage:
             return
         self._transfers.finish_all()
         pages = sorted(self._catalog.pages, key=lambda page: page.last_used, reverse=True)
-        for page in pages[disk.slots :]:
+        capacity = sum(backend.slots for backend in storage.values())
+        for page in pages[capacity:]:
             self._evict(page)
-        # Parents come first, so that an interrupted close leaves chains that can be hit.
-        for page in pages[: disk.slots]:
-            while not (page.file or disk.has_room):
-                self._remove_foreign()
-            if (page.file_unchecked or not page.file) and not self._transfers.write_error:
-                self._transfers.to_disk(page)
+        # This order has each block before its successors, so an interrupted close still leaves usable prefixes.
+        for page in pages[:capacity]:
+            if page.stored_in is None:
+                if target := next((tier for tier in self._writable_storage() if storage[tier].free), None):
+                    self._transfers.to_storage(page, target)
+            elif self._should_rewrite(page):
+                self._transfers.to_storage(page, page.stored_in)
         self._transfers.finish_all()
         now = time.time_ns()
         for age, page in enumerate(pages):
-            if page.file:
-                disk.stamp(page.file, now - 1000 * age)
+            if tier := page.stored_in:
+                storage[tier].record_last_use(page.addresses[tier], now - 1000 * age)
 
     def _move_one_page(self, tier: Tier, *, live: bool) -> bool:
-        """Take one step toward a free slot in ``tier``. False if there is none to take."""
+        """Take one step toward a free slot in a memory tier. Returns false if no step is possible."""
         victim = self._policy.victim(tier, live=live)
         if victim is None:
             return False
         if tier == "device" and self._host_can_take(victim):
             if self.free_slot("host", live=victim.ref_count > 0) and not victim.dropped:
                 self._transfers.to_host(victim)
-        elif victim.file_unchecked and not self._transfers.write_error:
-            self._transfers.to_disk(victim)
-        elif victim.file and self._may_rely_on_file(victim):
-            self._leave_to_file(victim, victim.file)
-        elif self._disk_can_take():
-            self._clear_disk()
-            self._transfers.to_disk(victim)
-        elif doomed := self._policy.oldest_idle(self._usable(TIERS[TIERS.index(tier) :])):
-            if doomed.in_memory and doomed.file:
-                self._leave_to_file(doomed, doomed.file)
-            else:
-                self._evict(doomed)
+        elif victim.stored_in and self._should_rewrite(victim):
+            self._transfers.to_storage(victim, victim.stored_in)
+        elif victim.stored_in and self._can_rely_on_copy(victim):
+            self._leave_memory(victim, victim.stored_in)
+        elif target := self._storage_with_room():
+            if not self._tiers[target].free and (redundant := self._policy.redundant_copy(target)):
+                self.remove_stored_copy(redundant)
+            self._transfers.to_storage(victim, target)
         else:
-            return False
+            return self._give_up_oldest(tier)
         return True
 
-    def _may_rely_on_file(self, page: KVPage) -> bool:
-        """An unchecked file that cannot be written again will do for an idle page, since a lookup checks it."""
-        return page.file is not None and not (page.file_unchecked and page.ref_count and self._transfers.write_error)
+    def _give_up_oldest(self, tier: Tier) -> bool:
+        """Free a slot in ``tier`` or below it, at the cost of the least recently used idle page."""
+        # Evicting from storage that takes no writes would lose pages and gain nothing.
+        candidates = [each for each in TIERS[TIERS.index(tier) :] if each not in self._transfers.write_errors]
+        page = self._policy.oldest_idle(candidates)
+        if page is None:
+            return False
+        if page.in_memory and page.stored_in:
+            self._leave_memory(page, page.stored_in)
+        else:
+            self._evict(page)
+        return True
 
-    def _leave_to_file(self, page: KVPage, name: str) -> None:
-        """A running request will have no other copy, so for one the file is checked first."""
+    def _should_rewrite(self, page: KVPage) -> bool:
+        return page.copy_unchecked and page.stored_in not in self._transfers.write_errors
+
+    def _can_rely_on_copy(self, page: KVPage) -> bool:
+        """An unchecked copy that cannot be written again will do for an idle page, because a lookup checks it."""
+        if page.stored_in is None:
+            return False
+        return not page.copy_unchecked or not page.ref_count or self._should_rewrite(page)
+
+    def _leave_memory(self, page: KVPage, storage: Tier) -> None:
+        """Keep only a page's stored copy. That is checked first if a running request depends on it."""
         try:
-            if page.ref_count and self._tiers.disk:
-                self._tiers.disk.check(name)
+            if page.ref_count:
+                self._tiers[storage].check(page.addresses[storage])
         except StorageError as error:
             logger.warning("%s. It is written again", error)
             self._counters.count(page.group, failures=1)
             if isinstance(error, LostCopyError):
-                self.remove_file(page)
+                self.remove_stored_copy(page)
             else:
                 with self._catalog.changing(page):
-                    page.file_unchecked = True
+                    page.copy_unchecked = True
         else:
             with self._catalog.changing(page):
-                page.file_unchecked = False
-                self._tiers.free_memory(page)
-
-    def _usable(self, tiers: tuple[Tier, ...]) -> tuple[Tier, ...]:
-        # Evicting from a disk that takes no writes would lose pages and gain nothing.
-        return tiers[:-1] if self._transfers.write_error else tiers
+                page.copy_unchecked = False
+                self._tiers.remove(page, *MEMORY_TIERS)
 
     def _host_can_take(self, page: KVPage) -> bool:
         if self._tiers.host.free or self._transfers.leaving("host"):
             return True
         victim = self._policy.victim("host", live=page.ref_count > 0)
-        return victim is not None and (self._may_rely_on_file(victim) or self._disk_can_take())
+        return victim is not None and (self._can_rely_on_copy(victim) or self._storage_with_room() is not None)
 
-    def _disk_can_take(self) -> bool:
-        disk = self._tiers.disk
-        if not disk or self._transfers.write_error:
-            return False
-        return disk.free_bytes + disk.foreign_bytes >= disk.file_bytes or self._policy.spare_file() is not None
+    def _writable_storage(self) -> list[Tier]:
+        return [tier for tier in self._tiers.storage if tier not in self._transfers.write_errors]
 
-    def _clear_disk(self) -> None:
-        disk = self._tiers.disk
-        while disk and not disk.has_room:
-            if disk.foreign:
-                self._remove_foreign()
-            elif page := self._policy.spare_file():
-                self.remove_file(page)
-
-    def _remove_foreign(self) -> None:
-        assert self._tiers.disk
-        self._counters.count(None, current_disk_bytes=-self._tiers.disk.remove_foreign())
+    def _storage_with_room(self) -> Tier | None:
+        """The fastest storage tier that has a free slot, or can free one without losing a page."""
+        for tier in self._writable_storage():
+            if self._tiers[tier].free or self._policy.redundant_copy(tier):
+                return tier
+        return None
 
     def _evict(self, page: KVPage) -> None:
         self.drop(page)
-        tokens = 0 if page.group else page.tokens
+        # Every group has a page for the same tokens, so only the first group's count.
+        tokens = page.tokens if page.group == 0 else 0
         self._counters.count_total(evictions=self._tiers.layout.depth, evicted_tokens=tokens)

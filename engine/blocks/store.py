@@ -1,4 +1,4 @@
-"""A page's life, from its first token to its last user, and the lock that orders it all."""
+"""The page store: a page's life from its first token to its last user, and the lock that orders all of it."""
 
 import itertools
 import logging
@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from ...common.units import format_size
+from ...reports.tiers import MEMORY_TIERS, Tier
 from ..config import CacheConfig
 from ..errors import BudgetError, CacheError, LostCopyError, StorageError, UnsupportedError
 from ..interrupts import uninterrupted
@@ -27,36 +28,40 @@ logger = logging.getLogger(__name__)
 
 
 class PageStore:
-    """All pages of one engine. Every method but ``locked`` needs the turn."""
+    """All pages of one engine. Call the methods that touch pages only inside ``locked``."""
 
     def __init__(self, config: CacheConfig, layout: Layout, device: torch.device) -> None:
         self.config, self.layout = config, layout
-        self.tiers = TierSet(config, layout, device, copier_for(device))
-        self.counters = Counters(layout, config.protected_prefix_blocks)
-        self.counters.allocated_host_slab(self.tiers.pinned_bytes)
+        self.tiers = tiers = TierSet(config, layout, device, copier_for(device))
+        self.counters = counters = Counters(layout)
+        counters.set_pinned_host_bytes(tiers.host.pinned_bytes)
         policy = EvictionPolicy()
-        self.catalog = Catalog(self.counters, policy)
-        self.transfers = Transfers(
-            self.tiers, self.catalog, self.counters, config.disk_queue_capacity, self._apply_finished
-        )
-        self.placement = Placement(self.tiers, self.catalog, policy, self.transfers, self.counters)
+        self.catalog = Catalog(layout, counters, policy, config.protected_prefix_blocks)
+        self.transfers = Transfers(tiers, self.catalog, counters, config.disk_queue_capacity, self._apply_finished)
+        self.placement = Placement(tiers, self.catalog, policy, self.transfers, counters)
         self.chunk_pages = layout.blocks(config.prefill_chunk_tokens) * len(layout.groups)
         self.closed = False
         self._clock = itertools.count(1)
         self._lock = threading.Lock()
         self._owner: int | None = None
         self._process = os.getpid()
-        if disk := self.tiers.disk:
-            for name, group, key in disk.adopt():
-                page = KVPage(group, 0, layout.block_tokens, sealed=True, key=key, file=name, resume_point=True)
-                with self.catalog.changing(page):
-                    page.last_used = next(self._clock)
-            self.counters.count(None, current_disk_bytes=disk.foreign_bytes)
-            self.counters.note_peaks()
+        for tier in tiers.storage:
+            self._restore(tier)
+
+    def _restore(self, tier: Tier) -> None:
+        backend = self.tiers[tier]
+        for address, group, key in backend.restore():
+            if self.catalog.find(key, group):  # A faster tier has it too.
+                backend.release(address)
+                continue
+            page = KVPage(group, 0, self.layout.block_tokens, sealed=True, key=key, resume_point=True)
+            with self.catalog.changing(page):
+                page.addresses[tier], page.last_used = address, next(self._clock)
+        self.counters.set_foreign_bytes(tier, backend.foreign_bytes)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The sole right to read and move pages. Requests take turns step by step, so none sees a page move."""
+        """The sole right to read and move pages. A request holds it for one step, so no page moves during a step."""
         if os.getpid() != self._process:
             raise UnsupportedError("an engine does not survive fork(): create it in the process that uses it")
         if self._owner == threading.get_ident():
@@ -68,13 +73,13 @@ class PageStore:
                 try:
                     for page in self.transfers.ended():
                         self.transfers.finish(page)
-                    self.transfers.write_error = None
+                    self.transfers.write_errors.clear()
                     yield
                 finally:
                     self._owner = None
 
     def _apply_finished(self) -> None:
-        """Apply finished transfers, unless someone has the turn: they call this when they are done."""
+        """Apply the transfers that have ended. If another thread has the lock, it does so when it lets go."""
         while self.transfers.ended() and self._lock.acquire(blocking=False):
             try:
                 for page in self.transfers.ended():
@@ -86,25 +91,30 @@ class PageStore:
         if self.closed:
             raise CacheError("the engine is closed: create a new one")
 
+    def reusable_slots(self, scale: float) -> int:
+        """How many pages could hold prefixes at a lookup, if every tier were ``scale`` times as large.
+
+        The spare slots are empty then, and so is the slot of the previous request's tail.
+        """
+        spare = sum(self.placement.spare_slots(tier, self.chunk_pages, scale) for tier in MEMORY_TIERS)
+        return int(scale * self.tiers.total_slots) - spare - 1
+
     def new_page(self, group: int, index: int, after: KVPage | None) -> KVPage:
-        """An open page with one user: on the device, unless that is full of tails and protected pages."""
-        page = KVPage(group, index, ref_count=1)
-        if self.placement.free_slot("device", live=True):
-            with self.catalog.changing(page):
-                page.device = self.tiers.device.take(after.device if after else None)
-        elif self.placement.free_slot("host", live=True):
-            with self.catalog.changing(page):
-                page.host = self.tiers.host.take()
-        else:
-            raise self._no_room()
-        return page
+        """An open page with one user. It goes to the host if the device is full of tails and protected pages."""
+        for tier in MEMORY_TIERS:
+            if self.placement.free_slot(tier, live=True):
+                page, neighbour = KVPage(group, index, ref_count=1), after.addresses.get(tier) if after else None
+                with self.catalog.changing(page):
+                    page.addresses[tier] = self.tiers[tier].allocate(group, None, neighbour)
+                return page
+        raise self._no_room()
 
     def _no_room(self) -> CacheError:
-        if error := self.transfers.write_error:
+        if error := next(iter(self.transfers.write_errors.values()), None):
             return StorageError(f"{error}, and memory is full of running requests: free some space, or raise a budget")
         given = ", ".join(f"{tier}_budget {format_size(size)}" for tier, size in self.tiers.budgets.items())
         needed = format_size((self.counters.pages["held"] + 1) * self.layout.page_bytes)
-        if self.counters.pages["held"] < sum(self.tiers.slots.values()):
+        if self.counters.pages["held"] < self.tiers.total_slots:
             return BudgetError(
                 f"the blocks that one forward pass fills must fit in memory, and they do not ({given}; running "
                 f"requests need {needed} so far): raise device_budget or host_budget, or pass fewer tokens or rows"
@@ -115,43 +125,45 @@ class PageStore:
         with self.catalog.changing(page):
             page.tokens = tokens
 
-    def seal(self, page: KVPage, key: bytes | None) -> KVPage:
-        """Make a full page immutable. If ``key`` is known already, returns the page to hold in its place."""
-        twin = self.catalog.find(key, page.group) if key else None
+    def seal(self, page: KVPage, key: bytes | None, *, resume_point: bool) -> KVPage:
+        """Make a full page immutable, and return it. If a page with this key exists, that one takes its place."""
+        existing = self.catalog.find(key, page.group) if key else None
         with self.catalog.changing(page):
-            page.sealed, page.key = True, None if twin else key
-        if twin is None:
+            page.sealed, page.key = True, None if existing else key
+            page.resume_point |= resume_point
+        if existing is None:
             return page
-        self.hold(twin, page.index)
-        if not twin.in_memory:
-            with self.catalog.changing(twin), self.catalog.changing(page):
-                twin.device, twin.host, page.device, page.host = page.device, page.host, None, None
-                twin.file_unchecked = True  # A lookup stops at the first file that it cannot read.
+        self.hold(existing, page.index, resume_point=resume_point)
+        if not existing.in_memory:
+            with self.catalog.changing(existing), self.catalog.changing(page):
+                existing.addresses.update(page.addresses)
+                page.addresses.clear()
+                existing.copy_unchecked = True  # A lookup stops at the first copy that it cannot read.
         self.release(page)
-        return twin
+        return existing
 
     def reopen(self, page: KVPage) -> None:
-        """Let a sealed page's only user write to it again. It is no longer what its key and its file say."""
-        self.placement.remove_file(page)
+        """Let a sealed page's only user write to it again. Its key and its stored copy no longer describe it."""
+        self.placement.remove_stored_copy(page)
         with self.catalog.changing(page):
             page.sealed, page.key, page.resume_point = False, None, False
 
-    def hold(self, page: KVPage, index: int) -> None:
-        if page.ref_count:
+    def hold(self, page: KVPage, index: int, *, resume_point: bool = False) -> None:
+        """Add a user, for whom the page is block number ``index``."""
+        with self.catalog.changing(page):
             page.ref_count += 1
-        else:
-            with self.catalog.changing(page):
-                page.ref_count, page.index = 1, index
+            page.index = index
+            page.resume_point |= resume_point
 
     def release(self, page: KVPage, *, left_window: bool = False) -> None:
-        """One user fewer. Without users, a page stays only if a later prompt can use it."""
-        if page.ref_count > 1:
-            page.ref_count -= 1
-            return
-        keep = page.key is not None and (page.resume_point or not left_window)
+        """Remove a user. Without users, a page stays only if a later prompt can use it."""
         with self.catalog.changing(page):
-            page.ref_count, page.last_used, page.resume_point = 0, next(self._clock), keep
-        if not keep:
+            page.ref_count -= 1
+            if page.ref_count:
+                return
+            reusable = page.key is not None and (page.resume_point or not left_window)
+            page.last_used, page.resume_point = next(self._clock), reusable
+        if not reusable:
             self.placement.drop(page)
 
     def pin(self, page: KVPage, change: int) -> None:
@@ -159,28 +171,24 @@ class PageStore:
             page.pins += change
 
     def read_failed(self, page: KVPage, error: StorageError) -> None:
-        """Count a failed read of a held page. The page is forgotten only if its file is known to be lost."""
+        """Count a failed read of a held page. The page is forgotten only if its copy is known to be lost."""
         logger.warning("%s", error)
         self.counters.count(page.group, failures=1)
-        if not isinstance(error, LostCopyError):
-            return
-        with self.catalog.changing(page):
-            name, page.key = page.file, None
-            # Its name must be free for the recomputed page, so from now on it answers to one that no file has.
-            if name and self.tiers.disk:
-                self.tiers.disk.remove(name)
-                self.tiers.disk.reserve()
-                page.file = self.tiers.disk.name(page.group, None)
+        if isinstance(error, LostCopyError) and (tier := page.stored_in):
+            with self.catalog.changing(page):
+                # The recomputed page needs this address. Until its last user leaves, this one gets an empty slot.
+                self.tiers.remove(page, tier)
+                page.key, page.addresses[tier] = None, self.tiers[tier].allocate(page.group, None)
 
     @contextmanager
-    def needing(self, page: KVPage) -> Iterator[None]:
-        """Around a read of a page that a running request cannot do without."""
+    def reading_live(self, page: KVPage) -> Iterator[None]:
+        """Wraps the read of a page that a running request cannot do without, and explains a failure to its caller."""
         try:
             yield
         except StorageError as error:
             self.read_failed(page, error)
             raise StorageError(
-                f"{error}. It has the only copy of a running request's KV: run the request again"
+                f"{error}. It was the only copy of a running request's KV: run the request again"
             ) from None
 
     def close(self) -> None:
@@ -191,8 +199,8 @@ class PageStore:
             self.transfers.finish_all()
             for page in [page for page in self.catalog.pages if page.in_memory]:
                 with self.catalog.changing(page):
-                    self.tiers.free_memory(page)
-                    page.dropped = page.file is None
-            self.counters.released_host_slab()
+                    self.tiers.remove(page, *MEMORY_TIERS)
+                    page.dropped = not page.addresses
+            self.counters.set_pinned_host_bytes(0)
             self.tiers.close()
             self.transfers.close()

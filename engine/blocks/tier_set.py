@@ -1,85 +1,71 @@
-"""The three tiers' bytes."""
+"""The tiers of one engine."""
 
 import time
-import weakref
 
 import torch
 
 from ...common.units import format_size
-from ..config import CacheConfig, Tier, budgets
+from ...reports.tiers import MEMORY_TIERS, STORAGE_TIERS, Tier
+from ..config import CacheConfig, budgets
 from ..errors import BudgetError
 from ..layout.groups import Layout
+from ..tiers import storage_backend
+from ..tiers.base import TierBackend
 from ..tiers.device_copy import DeviceCopier
-from ..tiers.disk import DiskTier
 from ..tiers.memory import MemoryTier
 from .page import KVPage
 
 
 class TierSet:
-    """Owns the memory and the folder. It knows how to reach a page's bytes, and nothing of why they are there."""
+    """Opens the configured tiers, and reaches a page's bytes in whichever has them. It makes no placement decisions.
+
+    Both memory tiers always exist, perhaps with no slots. ``storage`` has only the tiers that have a budget.
+    """
 
     def __init__(self, config: CacheConfig, layout: Layout, device: torch.device, copier: DeviceCopier) -> None:
         self.layout, self.copier, self.budgets = layout, copier, budgets(config)
-        self._refuse_below("device", layout.page_bytes * (config.protected_recent_blocks + 1))
-        self._refuse_below("host", layout.page_bytes)
-        self._refuse_below("disk", DiskTier.file_size(layout))
-        self.device = MemoryTier("device", self.budgets["device"], layout, device)
-        self.host = MemoryTier("host", self.budgets["host"], layout, torch.device("cpu"))
-        unpin = copier.pin(self.host.data) if self.host.slots else None
-        self._unpin = unpin and weakref.finalize(self, unpin)
-        self.pinned_bytes = self.host.data.nbytes if unpin else 0
-        self.disk = (
-            DiskTier(config.disk_path, self.budgets["disk"], layout)
-            if config.disk_path and config.disk_budget
-            else None
-        )
-        self.slots: dict[Tier, int] = {
-            "device": self.device.slots,
-            "host": self.host.slots,
-            "disk": self.disk.slots if self.disk else 0,
-        }
+        storage_classes = {tier: storage_backend(tier) for tier in STORAGE_TIERS if self.budgets.get(tier)}
+        self._require("device", layout.page_bytes * (config.protected_recent_blocks + 1))
+        self._require("host", layout.page_bytes)
+        for tier, backend in storage_classes.items():
+            self._require(tier, backend.slot_bytes(layout))
 
-    def _refuse_below(self, tier: Tier, bytes_a_group: int) -> None:
-        least = bytes_a_group * len(self.layout.groups)
+        self.device = MemoryTier("device", self.budgets["device"], layout, device, copier)
+        self.host = MemoryTier("host", self.budgets["host"], layout, torch.device("cpu"), copier)
+        self.memory = dict(zip(MEMORY_TIERS, (self.device, self.host), strict=True))
+        self.storage: dict[Tier, TierBackend] = {
+            tier: backend(config, self.budgets[tier], layout) for tier, backend in storage_classes.items()
+        }
+        self.backends: dict[Tier, TierBackend] = {**self.memory, **self.storage}
+        self.total_slots = sum(backend.slots for backend in self.backends.values())
+
+    def _require(self, tier: Tier, bytes_per_group: int) -> None:
+        least = bytes_per_group * len(self.layout.groups)
         if 0 < self.budgets[tier] < least:
             raise BudgetError(
                 f"{tier}_budget is {format_size(self.budgets[tier])}, and this model needs at least {least} bytes "
                 f"({format_size(least)}) at {self.layout.block_tokens} tokens a block: raise it, or lower block_tokens"
             )
 
-    def slab(self, tier: Tier) -> MemoryTier:
-        return self.device if tier == "device" else self.host
+    def __getitem__(self, tier: Tier) -> TierBackend:
+        return self.backends[tier]
 
-    def memory(self, page: KVPage) -> torch.Tensor:
-        """The blocks of a page that is in memory: ``[level, token, head, size]``."""
-        if page.device is not None:
-            return self.device.data[:, page.device]
-        assert page.host is not None
-        return self.host.data[:, page.host]
+    def view(self, page: KVPage) -> torch.Tensor:
+        """The blocks of a page that is in memory, as ``[level, token, head, size]``, without a copy."""
+        return self.memory[page.tier].data[:, page.address]
 
     def read(self, page: KVPage, target: torch.Tensor) -> float:
-        """Copy a page from wherever it is, and return the seconds that took."""
+        """Copy a page from the fastest tier that has it, and return how many seconds that took."""
         began = time.perf_counter()
-        if page.in_memory:
-            self.copier.copy(zip(target, self.memory(page), strict=True)).synchronize()
-        else:
-            assert self.disk and page.file
-            self.disk.read_page(page.file, target)
+        self.backends[page.tier].read_page(page.address, target)
         return time.perf_counter() - began
 
-    def free_memory(self, page: KVPage, tier: Tier | None = None) -> None:
-        """Take a page out of one memory tier, or out of both."""
-        if page.device is not None and tier != "host":
-            self.device.give_back(page.device)
-            page.device = None
-        if page.host is not None and tier != "device":
-            self.host.give_back(page.host)
-            page.host = None
+    def remove(self, page: KVPage, *tiers: Tier) -> None:
+        """Take a page out of those of ``tiers`` that have it. Call this inside ``Catalog.changing``."""
+        for tier in tiers:
+            if tier in page.addresses:
+                self.backends[tier].release(page.addresses.pop(tier))
 
     def close(self) -> None:
-        if self._unpin:
-            self._unpin()
-        self.device.close()
-        self.host.close()
-        if self.disk:
-            self.disk.close()
+        for backend in self.backends.values():
+            backend.close()

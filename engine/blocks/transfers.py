@@ -1,4 +1,4 @@
-"""Pages on their way down: the queue, completion and cancellation."""
+"""Demotions that run in the background: starting them, applying their results and cancelling them."""
 
 import logging
 import time
@@ -6,8 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
-from ..config import Tier
+from ...reports.tiers import MEMORY_TIERS, Tier
 from ..telemetry.counters import Counters
+from ..tiers.base import Address
 from ..tiers.device_copy import Completion
 from .catalog import Catalog
 from .page import KVPage
@@ -17,10 +18,13 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class _Write:
-    name: str
-    future: Future[None]
-    replaces: bool  # whether an older file has this name, and stays if the write fails
+class _StorageWrite:
+    """A write on the writer thread. It is a ``Completion``, as a copy to the host is."""
+
+    tier: Tier
+    address: Address
+    future: Future[Completion | None]
+    replaces_copy: bool  # The address holds an older copy, which stays if this write fails.
 
     def query(self) -> bool:
         return self.future.done()
@@ -31,10 +35,11 @@ class _Write:
 
 
 class Transfers:
-    """A transfer owns its source and its target until it has ended, even if its page is dropped meanwhile.
+    """The pages that are on their way to a slower tier.
 
-    The writer thread touches only bytes. Whoever has the store's turn applies the results; ``on_written`` tells
-    the store that there is one to apply.
+    A transfer keeps its source and its target until it has ended, even if its page is dropped meanwhile. The writer
+    thread touches only bytes. Results are applied under the store's lock, and ``on_written`` tells the store that one
+    is waiting.
     """
 
     def __init__(
@@ -44,96 +49,111 @@ class Transfers:
         self._capacity, self._on_written = capacity, on_written
         self._running: dict[KVPage, Completion] = {}
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="kvgauge-disk")
-        self._failing = False
-        self.write_error: BaseException | None = None  # set until the store decides to try the disk again
-        if tiers.disk:
+        self._failing: set[Tier] = set()
+        # The tiers whose writes have failed. The store clears this at each step, so that they are tried again.
+        self.write_errors: dict[Tier, BaseException] = {}
+        if tiers.storage:
             counters.count_total(queue_capacity=capacity)
 
     def leaving(self, tier: Tier) -> list[KVPage]:
-        """The pages that will free a slot of ``tier``, the first started ahead."""
+        """The pages that are about to free a slot of ``tier``, oldest transfer first."""
         return [page for page in self._running if page.tier == tier]
 
     def to_host(self, page: KVPage) -> None:
         """Start a demotion into a free host slot."""
-        source = self._tiers.memory(page)
+        host, source = self._tiers.host, self._tiers.view(page)
         with self._catalog.changing(page):
-            page.host, page.moving_to = self._tiers.host.take(), "host"
-        self._running[page] = self._tiers.copier.copy(zip(self._tiers.host.data[:, page.host], source, strict=True))
+            page.addresses["host"], page.moving_to = host.allocate(page.group, page.key), "host"
+        self._running[page] = host.write(page.addresses["host"], source)
         if self._running[page].query():
             self.finish(page)
 
-    def to_disk(self, page: KVPage) -> None:
-        """Start a write into free disk space, or over the page's own file, once the queue has room."""
-        disk = self._tiers.disk
-        assert disk
-        queued = [other for other in self._running if other.moving_to == "disk"]
+    def to_storage(self, page: KVPage, tier: Tier) -> None:
+        """Start a write into a free slot of ``tier``, or over the page's own copy there. Waits if the queue is full."""
+        backend = self._tiers[tier]
+        queued = [other for other, transfer in self._running.items() if isinstance(transfer, _StorageWrite)]
         if len(queued) == self._capacity:
             self._counters.count_total(queue_backpressure=1)
             self.wait_for(queued.pop(0))
-        name = page.file or disk.name(page.group, page.key)
-        future = self._writer.submit(disk.write, name, self._tiers.memory(page))
-        if not page.file:
-            disk.reserve()
-        self._running[page] = _Write(name, future, replaces=page.file is not None)
+        replaces_copy = tier in page.addresses
+        address = page.addresses[tier] if replaces_copy else backend.allocate(page.group, page.key)
+        self._counters.set_foreign_bytes(tier, backend.foreign_bytes)
+        future = self._writer.submit(backend.write, address, self._tiers.view(page))
+        self._running[page] = _StorageWrite(tier, address, future, replaces_copy)
         with self._catalog.changing(page):
-            page.moving_to, page.file, page.file_unchecked = "disk", None, False
-            self._counters.at_least(None, "queue_peak_occupancy", len(queued) + 1)
+            page.addresses.pop(tier, None)
+            page.moving_to, page.copy_unchecked = tier, False
+            self._counters.raise_peak(None, "queue_peak_occupancy", len(queued) + 1)
         future.add_done_callback(lambda _: self._on_written())
 
-    def wait_for(self, page: KVPage, *, stay: bool = False) -> None:
-        """Finish a transfer that the caller cannot go on without."""
+    def wait_for(self, page: KVPage, *, keep_in_memory: bool = False) -> None:
+        """Finish a transfer that the caller cannot go on without, and count the wait."""
         began = time.perf_counter()
         self._running[page].synchronize()
         self._counters.waited(page.group, time.perf_counter() - began)
-        self.finish(page, stay=stay)
+        self.finish(page, keep_in_memory=keep_in_memory)
 
     def cancel(self, page: KVPage) -> None:
-        """Call off the transfer of a dropped page. One that has begun runs to its end, and is thrown away."""
+        """Call off the transfer of a dropped page. One that has begun runs to its end, and its result is discarded."""
         self._counters.count_total(cancellations=self._tiers.layout.depth)
         transfer = self._running[page]
-        if isinstance(transfer, _Write) and transfer.future.cancel():
+        if isinstance(transfer, _StorageWrite) and transfer.future.cancel():
             self.finish(page)
 
     def ended(self) -> list[KVPage]:
-        """Safe in any thread."""
+        """The pages whose transfers have ended and are not yet applied. Any thread may ask."""
         return [page for page, transfer in self._running.copy().items() if transfer.query()]
 
     def finish_all(self, target: Tier | None = None) -> None:
         for page in [page for page in self._running if target in (None, page.moving_to)]:
             self.finish(page)
 
-    def finish(self, page: KVPage, *, stay: bool = False) -> None:
-        """Wait for a transfer and apply it. With ``stay``, a written page keeps its place in memory too."""
+    def finish(self, page: KVPage, *, keep_in_memory: bool = False) -> None:
+        """Wait for a transfer and apply it. ``keep_in_memory`` lets a page that was written to storage stay too."""
         self._running[page].synchronize()
-        transfer, disk = self._running.pop(page), self._tiers.disk
-        name, failed = None, False
-        if isinstance(transfer, _Write) and disk:
-            failed = not transfer.future.cancelled() and self._failed(transfer.future.exception())
-            if page.dropped or (failed and not transfer.replaces):
-                disk.remove(transfer.name)
-            else:
-                name = transfer.name
+        transfer = self._running.pop(page)
+        if isinstance(transfer, _StorageWrite):
+            self._apply_write(page, transfer, keep_in_memory)
+            return
         with self._catalog.changing(page):
-            target, page.moving_to = page.moving_to, None
+            page.moving_to = None
             if page.dropped:
-                self._tiers.free_memory(page)
+                self._tiers.remove(page, *MEMORY_TIERS)
+            else:
+                self._tiers.remove(page, "device")
+                self._count_demotion(page, "host")
+
+    def _apply_write(self, page: KVPage, write: _StorageWrite, keep_in_memory: bool) -> None:
+        failed = not write.future.cancelled() and self._note_outcome(write.tier, write.future.exception())
+        has_copy = not page.dropped and (write.replaces_copy or not failed)
+        if not has_copy:
+            self._tiers[write.tier].release(write.address)
+        with self._catalog.changing(page):
+            page.moving_to = None
+            if has_copy:
+                page.addresses[write.tier], page.copy_unchecked = write.address, failed
+            if page.dropped:
+                self._tiers.remove(page, *MEMORY_TIERS)
             elif failed:
-                page.file, page.file_unchecked = name, name is not None
                 self._counters.count(page.group, failures=1)
             else:
-                page.file = name or page.file
-                if not (name and stay):
-                    self._tiers.free_memory(page, None if name else "device")
-                self._counters.count(
-                    page.group, transfer_bytes=self._tiers.layout.block_bytes, **{f"{target}_demotions": 1}
-                )
+                if not keep_in_memory:
+                    self._tiers.remove(page, *MEMORY_TIERS)
+                self._count_demotion(page, write.tier)
 
-    def _failed(self, error: BaseException | None) -> bool:
-        if error and not self._failing:
+    def _count_demotion(self, page: KVPage, target: Tier) -> None:
+        self._counters.count(page.group, transfer_bytes=self._tiers.layout.block_bytes, **{f"{target}_demotions": 1})
+
+    def _note_outcome(self, tier: Tier, error: BaseException | None) -> bool:
+        """Returns whether the write failed. Only the first of a series of failures is logged."""
+        if error is None:
+            self._failing.discard(tier)
+            return False
+        if tier not in self._failing:
             logger.warning("%s. Until writes work again, blocks that leave memory are dropped", error)
-        self._failing = error is not None
-        self.write_error = error or self.write_error
-        return self._failing
+        self._failing.add(tier)
+        self.write_errors[tier] = error
+        return True
 
     def close(self) -> None:
         self._writer.shutdown()

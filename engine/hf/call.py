@@ -93,9 +93,16 @@ class ForwardCall:
             return until
         return list(map(min, until, leading(self.mask.to(device) | (columns < pads))))
 
-    def holes(self, padding: list[int]) -> bool:
+    def has_holes(self, padding: list[int]) -> bool:
         """Whether the mask hides more than the leading padding."""
         return self.mask is not None and int((~self.mask).sum()) > sum(padding)
+
+    def shareable_tokens(self, start: int, stop: int, padding: list[int], until: list[int]) -> list[list[int]]:
+        """Each row's token ids in these columns, after its padding and before its column in ``until``."""
+        if self.ids is None:
+            return [[]] * self.rows
+        rows = zip(self.ids[:, start - self.start : stop - self.start].tolist(), padding, until, strict=True)
+        return [ids[max(0, pad - start) : max(0, end - start)] for ids, pad, end in rows]
 
     def chunk(self, start: int, stop: int) -> dict[str, Any]:
         """The arguments for these columns alone."""

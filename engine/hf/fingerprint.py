@@ -11,7 +11,8 @@ from typing import Any
 import torch
 import xxhash
 
-from ..blocks.keys import POSITIONS_PART, raw
+from ..blocks.keys import POSITIONS_PART
+from ..hashing import tensor_bytes
 from .patch import own_attention
 from .probe import ModelFacts
 
@@ -63,7 +64,7 @@ class Fingerprint:
     _dropouts: list[Any]
     _state: object
 
-    def current(self) -> bool:
+    def is_current(self) -> bool:
         return self._state == _state(self._tensors, self._adapters)
 
     def is_unrepeatable(self) -> bool:
@@ -137,7 +138,7 @@ def _summary(value: object) -> str:
 def _hash_tensor(tensor: torch.Tensor) -> str:
     state = xxhash.xxh3_128(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
     for piece in torch.split(tensor.detach().reshape(-1), _PIECE_BYTES // tensor.itemsize):
-        state.update(raw(piece.cpu()))
+        state.update(tensor_bytes(piece.cpu()))
     return state.hexdigest()
 
 
@@ -149,7 +150,7 @@ def _mark(tensor: torch.Tensor) -> object:
     """Changes when the tensor does. A write through ``.data`` leaves the version alone, hence the samples."""
     flat = tensor.detach().reshape(-1)
     samples = flat[:: max(1, len(flat) // _SAMPLES)].clone(memory_format=torch.contiguous_format)
-    return tensor.data_ptr(), tensor.shape, tensor.dtype, _version(tensor), bytes(raw(samples.cpu()))
+    return tensor.data_ptr(), tensor.shape, tensor.dtype, _version(tensor), bytes(tensor_bytes(samples.cpu()))
 
 
 def _state(tensors: Iterable[torch.Tensor], adapters: Iterable[Any]) -> object:

@@ -51,7 +51,7 @@ _active: dict[tuple[str, int], tuple[int, Callable[[], None]]] = {}
 
 
 @contextmanager
-def _shared(kind: str, target: object, apply: Callable[[Any], Callable[[], None]]) -> Iterator[None]:
+def _applied(kind: str, target: object, apply: Callable[[Any], Callable[[], None]]) -> Iterator[None]:
     """Apply a change for its first user and undo it after its last, whichever engines and threads they are in."""
     key = kind, id(target)
     with _lock:
@@ -69,9 +69,9 @@ def _shared(kind: str, target: object, apply: Callable[[Any], Callable[[], None]
 
 
 @contextmanager
-def watching_forward(model: Any) -> Iterator[None]:
+def intercept_forward(model: Any) -> Iterator[None]:
     """Hand the model's forward calls to the ``InterceptingCache`` among their arguments. Other calls pass through."""
-    with _shared("forward", model, _wrap_forward):
+    with _applied("forward", model, _wrap_forward):
         yield
 
 
@@ -88,9 +88,9 @@ def _wrap_forward(model: Any) -> Callable[[], None]:
 
 
 @contextmanager
-def keeping_cache(model: Any) -> Iterator[None]:
+def keep_cache(model: Any) -> Iterator[None]:
     """Where RoPE rescales, Phi-3's ``generate`` drops its cache for a stock one. Empty ours instead, and keep it."""
-    with _shared("inputs", model, lambda model: _wrap(model, "prepare_inputs_for_generation", _prepare_inputs)):
+    with _applied("inputs", model, lambda model: _wrap(model, "prepare_inputs_for_generation", _prepare_inputs)):
         yield
 
 
@@ -109,10 +109,10 @@ def rope_delta_holders(model: Any) -> list[Any]:
 
 
 @contextmanager
-def numbering_afresh(model: Any) -> Iterator[None]:
+def renumber_prompts(model: Any) -> Iterator[None]:
     """Make ``generate`` number a prompt with a reused prefix as a new one, not as the last request's continuation."""
     name = "_prepare_position_ids_for_generation"
-    with _shared("positions", model, lambda model: _wrap(model, name, _prepare_positions)):
+    with _applied("positions", model, lambda model: _wrap(model, name, _prepare_positions)):
         yield
 
 
@@ -138,11 +138,11 @@ def _wrap(model: Any, name: str, around: Callable[..., Any]) -> Callable[[], Non
 
 
 @contextmanager
-def attending(config: Any, attend: Attend) -> Iterator[None]:
+def replace_attention(config: Any, attend: Attend) -> Iterator[None]:
     """Send this thread's attention to ``attend``. Other threads that use the model meanwhile get their usual one."""
     token = _attend.set(attend)
     try:
-        with _shared("attention", config, _switch_attention):
+        with _applied("attention", config, _switch_attention):
             yield
     finally:
         _attend.reset(token)

@@ -11,7 +11,7 @@ from transformers.cache_utils import get_layer_types_and_kwargs
 
 from ..errors import UnsupportedError
 from ..layout.groups import Layout
-from .patch import CACHE_ARGUMENTS, PlainMask, attending, rope_delta_holders
+from .patch import CACHE_ARGUMENTS, PlainMask, replace_attention, rope_delta_holders
 
 # What a layer may tell its attention function, that ours either honours or has no use for.
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window", "dropout", "position_ids", "use_cache", "is_causal"}
@@ -85,7 +85,7 @@ def _probe_model(wrapped: Any, model: Any, block_tokens: int) -> ModelFacts:
 
     probe = _Probe(windows)
     try:
-        with attending(config, probe.attend), _ThinLinears():
+        with replace_attention(config, probe.attend), _ThinLinears():
             _forward(model, [1], probe)
         reason = probe.verdict()
     except UnsupportedError:

@@ -1,5 +1,6 @@
 """The shape of a model's KV, and how its layers are grouped into pages."""
 
+import json
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,9 +8,11 @@ from typing import NamedTuple
 
 import torch
 
+from ..hashing import digest
+
 
 class LayerGroup(NamedTuple):
-    """Layers that have one attention window (``None``: the whole context), so that their blocks move together."""
+    """Layers with the same attention window, whose blocks move together. ``None`` means the whole context."""
 
     layers: tuple[int, ...]
     window: int | None
@@ -21,9 +24,11 @@ class LayerGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """A block is ``[block_tokens, heads, key_size + value_size]``: token by token, so that neighbours join up.
+    """The shape of one model's KV. ``windows`` has each layer's sliding window.
 
-    For a ``latent`` (MLA) model the key part is the compressed latent, and the value part its rotary companion.
+    A block is ``[block_tokens, heads, key_size + value_size]``. Tokens come first, so that neighbouring blocks form one
+    tensor. For a ``latent`` (MLA) model the key part is the compressed latent, and the value part is the
+    rotary part of the key.
     """
 
     windows: tuple[int | None, ...]
@@ -36,7 +41,7 @@ class Layout:
 
     @cached_property
     def groups(self) -> tuple[LayerGroup, ...]:
-        """Groups of equal depth, full attention first. Equal depth lets any page take any slot of a tier."""
+        """The layer groups, full attention first. All have the same number of layers, so any page fits any slot."""
         kinds: dict[int | None, list[int]] = {window: [] for window in sorted(self.windows, key=lambda w: w or 0)}
         for layer, window in enumerate(self.windows):
             kinds[window].append(layer)
@@ -54,6 +59,7 @@ class Layout:
 
     @cached_property
     def depth(self) -> int:
+        """The number of layers in a group, and so of blocks in a page."""
         return len(self.groups[0].layers)
 
     @cached_property
@@ -66,7 +72,7 @@ class Layout:
 
     @cached_property
     def token_bytes(self) -> int:
-        """One token in one layer."""
+        """The bytes that one token takes in one layer."""
         return self.heads * (self.key_size + self.value_size) * self.dtype.itemsize
 
     @cached_property
@@ -85,8 +91,18 @@ class Layout:
         """The blocks that hold tokens ``start`` to ``stop``."""
         return range(start // self.block_tokens, self.blocks(stop)) if start < stop else range(0)
 
+    def needed(self, group: LayerGroup, tokens: int) -> range:
+        """The blocks of ``group`` that a sequence needs in order to go on from ``tokens`` tokens."""
+        start_of_tail = tokens - tokens % self.block_tokens
+        return self.span(min(group.first_visible(tokens), start_of_tail), tokens)
+
+    @cached_property
+    def tag(self) -> str:
+        """A short hash of the layout, by which stored pages of the same shape are recognised."""
+        return digest(json.dumps([self.describe(), ""], sort_keys=True).encode()).hex()[:16]
+
     def describe(self) -> dict[str, str]:
-        """The layout as it is written into stored keys and manifests. Changing this text orphans users' files."""
+        """The layout as it is written into stored keys and manifests. A change here would orphan users' files."""
         return {
             "block_tokens": str(self.block_tokens),
             "dtype": str(self.dtype).removeprefix("torch."),

@@ -1,4 +1,4 @@
-"""Which requests run now, and which wait for room."""
+"""Admission, which decides which requests run now and which wait for room."""
 
 import threading
 from collections import deque
@@ -10,17 +10,17 @@ from ..interrupts import interruptible
 
 @dataclass(eq=False)
 class Reservation:
-    """What one request may come to hold."""
+    """The most pages that one request is expected to hold."""
 
     rows: int
-    tails: int  # pages that must stay in memory
+    tails: int  # The pages that are being written to, and so must stay in memory.
     pages: int
-    recent: int = 0  # the protected recent blocks a row that it was granted
+    recent: int = 0  # How many protected recent blocks each of its rows was granted.
     thread: int = field(default_factory=threading.get_ident)
 
 
 class Admission:
-    """First come, first served. A request waits, where running it could make it or another run out of room."""
+    """A first come, first served queue. A request waits if running it could make any request run out of room."""
 
     def __init__(self, store: PageStore) -> None:
         self._store = store
@@ -31,9 +31,9 @@ class Admission:
     def enter(self, rows: int, tokens: int) -> Reservation:
         """Wait until ``rows`` sequences of ``tokens`` tokens fit beside those that run, or nothing else runs."""
         layout, counters = self._store.layout, self._store.counters
-        blocks = [
-            layout.blocks(min(tokens, (group.window or tokens) + 2 * layout.block_tokens)) for group in layout.groups
-        ]
+        # A sliding window can touch two blocks more than it would fill.
+        kept = [min(tokens, (group.window or tokens) + 2 * layout.block_tokens) for group in layout.groups]
+        blocks = list(map(layout.blocks, kept))
         reservation = Reservation(rows, tails=rows * len(blocks), pages=rows * sum(blocks))
         with self._changed:
             self._waiting.append(reservation)
@@ -48,9 +48,8 @@ class Admission:
             finally:
                 self._waiting.remove(reservation)
                 self._changed.notify_all()
-            reservation.recent = max(
-                0, min(self._store.config.protected_recent_blocks, self._device_left() // reservation.tails - 1)
-            )
+            blocks_beside_tails = self._device_left() // reservation.tails - 1
+            reservation.recent = max(0, min(self._store.config.protected_recent_blocks, blocks_beside_tails))
             self._running.append(reservation)
             counters.count_total(active_seqs=rows)
         return reservation
@@ -71,7 +70,7 @@ class Admission:
             self._changed.notify_all()
 
     def _device_left(self) -> int:
-        return self._store.tiers.slots["device"] - sum(
+        return self._store.tiers.device.slots - sum(
             reservation.tails * (1 + reservation.recent) for reservation in self._running
         )
 
@@ -79,8 +78,7 @@ class Admission:
         # A thread that has a cache open would be waiting for itself.
         if any(other.thread == reservation.thread for other in self._running):
             return True
-        slots = self._store.tiers.slots
-        fits = reservation.tails <= self._device_left() + slots["host"] and (
-            reservation.pages + sum(other.pages for other in self._running) <= sum(slots.values())
-        )
-        return self._waiting[0] is reservation and (fits or not self._running)
+        tiers = self._store.tiers
+        tails_fit = reservation.tails <= self._device_left() + tiers.host.slots
+        pages_fit = reservation.pages + sum(other.pages for other in self._running) <= tiers.total_slots
+        return self._waiting[0] is reservation and ((tails_fit and pages_fit) or not self._running)

@@ -1,44 +1,23 @@
-"""One request's sequences: which pages hold which tokens."""
+"""The batch: one request's sequences, and the bookkeeping as they grow, shrink and fork."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
+from ..blocks.block_table import BlockTable, PassedTokens
 from ..blocks.keys import chain
 from ..blocks.page import KVPage
 from ..blocks.store import PageStore
 from ..errors import BudgetError, UnsupportedError
 
 
-@dataclass(frozen=True, eq=False)
-class PassedTokens:
-    """Tokens that a window has passed, and that no page holds. Rows share these as they share pages."""
-
-    group: int
-    tokens: int
-
-
-@dataclass(eq=False)
-class BlockTable:
-    """One sequence. Its leading padding is not stored, so it shares blocks with the same tokens unpadded."""
-
-    pages: list[list[KVPage | None]]  # by group, then by block; None once it is outside the window
-    padding: int = 0
-    length: int = 0
-    tokens: list[int] = field(default_factory=list)  # the leading tokens whose KV depends on nothing but their ids
-    keys: list[bytes] = field(default_factory=list)
-    resume_at: tuple[int, ...] = ()  # positions where a later prompt is likely to part from this one
-    passed: list[PassedTokens] = field(default_factory=list)
-
-    def held(self) -> list[KVPage]:
-        """From the end backwards, the order in which to release them."""
-        return [page for pages in reversed(list(zip(*self.pages, strict=False))) for page in pages if page]
-
-
 class Batch:
-    """Rows of equal width, which grow a step at a time. Every method needs the store's turn."""
+    """One request's sequences, as rows of equal width that grow a step at a time. Use it only under the store's lock.
+
+    A column is a position in the padded input. ``root`` starts the rows' keys; without one, their pages are private.
+    Each row's ``recent`` newest blocks are protected from leaving the device.
+    """
 
     def __init__(self, store: PageStore, rows: int, root: bytes | None, recent: int) -> None:
-        """``root`` starts the rows' keys; without one their pages are private. ``recent`` blocks are protected."""
         self.store, self.root = store, root
         self._layout, self._recent = store.layout, recent
         self.rows = [BlockTable([[] for _ in store.layout.groups]) for _ in range(rows)]
@@ -47,13 +26,15 @@ class Batch:
 
     def room(self) -> int:
         """The most columns that the next step should add, so that the blocks it fills fit on the device."""
-        pages, slots, size = self.store.counters.pages, self.store.tiers.slots, self._layout.block_tokens
-        free = min(slots["device"] - pages["fixed"], sum(slots.values()) - pages["held"])
+        pages, tiers, size = self.store.counters.pages, self.store.tiers, self._layout.block_tokens
+        free = min(tiers.device.slots - pages["fixed_on_device"], tiers.total_slots - pages["held"])
         # A tail that is sealed or shared is copied before it is written.
         tails = [group[-1] for row in self.rows if row.length % size for group in row.pages]
         free -= sum(tail.sealed or tail.ref_count > 1 for tail in tails if tail)
-        blocks = max(0, free) // (len(self.rows) * len(self._layout.groups))
-        return min(-row.length % size + blocks * size or size for row in self.rows)
+        new_blocks = max(0, free) // (len(self.rows) * len(self._layout.groups))
+        left_in_tails = [-row.length % size for row in self.rows]
+        # A row with no room at all still gets one block, which then goes to the host.
+        return min((left + new_blocks * size) or size for left in left_in_tails)
 
     def extend(self, columns: int, padding: Sequence[int]) -> None:
         """Make writable room for more columns, given each row's total leading padding. ``truncate`` undoes it."""
@@ -65,7 +46,7 @@ class Batch:
                 for index in self._layout.span(start, row.length):
                     if index == len(pages):
                         pages.append(self._new_tail(group, index, pages[-1] if pages else None))
-                    page = pages[index] = self._own(pages[index])
+                    page = pages[index] = self._writable(pages[index])
                     size = self._layout.block_tokens
                     self.store.resize(page, min(size, row.length - index * size))
 
@@ -74,8 +55,8 @@ class Batch:
         self.store.counters.count_total(tail_allocations=self._layout.depth)
         return page
 
-    def _own(self, page: KVPage | None) -> KVPage:
-        """The page itself if this row may write to it, or else a copy."""
+    def _writable(self, page: KVPage | None) -> KVPage:
+        """A page that this row may write to: the page itself, or a copy if it is shared or reusable."""
         assert page
         store = self.store
         if page.ref_count == 1 and not page.sealed:
@@ -89,12 +70,12 @@ class Batch:
                 return page
             raise
         try:
-            with store.needing(page):
-                seconds = store.tiers.read(page, store.tiers.memory(copy))
+            with store.reading_live(page):
+                seconds = store.tiers.read(page, store.tiers.view(copy))
         except BaseException:
             store.release(copy)
             raise
-        if page.device is None and copy.device is not None:
+        if copy.on_device and not page.on_device:
             store.counters.promoted(page.group, page.tier, 1, page.tokens)
             store.counters.waited(page.group, seconds)
         store.release(page)
@@ -110,19 +91,20 @@ class Batch:
     def promote(self) -> None:
         """Move pages to the device for as long as it has slots that no request holds."""
         counters = self.store.counters
-        if counters.pages["held_device"] in (counters.pages["held"], self.store.tiers.slots["device"]):
+        all_on_device = counters.pages["held_device"] == counters.pages["held"]
+        if all_on_device or counters.pages["held_device"] == self.store.tiers.device.slots:
             return
         for row in self.rows:
             after = None
             for page in reversed(row.held()):
-                if page.device is None and page.sealed and not page.moving_to:
-                    with self.store.needing(page):
+                if not page.on_device and page.sealed and not page.moving_to:
+                    with self.store.reading_live(page):
                         if not self.store.placement.promote(page, after):
                             return
-                after = page.device
+                after = page.device_slot
 
     def commit(self, starts: Sequence[int], tokens: Sequence[Sequence[int]]) -> None:
-        """End a step that began at the lengths ``starts``, and saw each row's next ``tokens`` go in plainly."""
+        """End a step that began at the lengths ``starts``. ``tokens`` are each row's new tokens that may be shared."""
         size = self._layout.block_tokens
         for row, start, seen in zip(self.rows, starts, tokens, strict=True):
             if self.root and len(row.tokens) == start:
@@ -133,10 +115,10 @@ class Batch:
                 for group, pages in zip(self._layout.groups, row.pages, strict=True):
                     page = pages[index]
                     assert page
-                    page = pages[index] = self.store.seal(page, key)
-                    page.resume_point |= index < self.store.config.protected_prefix_blocks or any(
-                        index in self._layout.span(group.first_visible(stop - 1), stop) for stop in row.resume_at
-                    )
+                    in_protected_prefix = index < self.store.config.protected_prefix_blocks
+                    windows = (self._layout.span(group.first_visible(stop - 1), stop) for stop in row.resume_at)
+                    needed_to_resume = any(index in window for window in windows)
+                    pages[index] = self.store.seal(page, key, resume_point=in_protected_prefix or needed_to_resume)
                 self.store.counters.count_total(block_seals=len(self._layout.windows))
         self.protect()
 
@@ -163,14 +145,14 @@ class Batch:
                 self.store.counters.count_total(discarded_sliding_blocks=self._layout.depth)
 
     def count_passed(self, rows: Sequence[BlockTable], group: int, tokens: int) -> None:
-        """Count tokens that these rows have passed, for as long as one of them is here."""
+        """Count tokens that the window has left behind as cached, for as long as one of these rows is in the batch."""
         passed = PassedTokens(group, tokens)
         for row in rows:
             row.passed.append(passed)
         self.store.counters.count(group, logical_cached_tokens=tokens)
 
     def _forget_passed(self, rows: Iterable[BlockTable]) -> None:
-        """Stop counting what only these rows have passed."""
+        """Stop counting the passed tokens that no other row shares."""
         gone: set[PassedTokens] = set()
         for row in rows:
             gone.update(row.passed)
@@ -193,8 +175,7 @@ class Batch:
         lengths = [max(0, columns - row.padding) for row in self.rows]
         for row, length in zip(self.rows, lengths, strict=True):
             for group, pages in zip(self._layout.groups, row.pages, strict=True):
-                first = min(group.first_visible(length), length - length % self._layout.block_tokens)
-                if not all(pages[index] for index in self._layout.span(first, length)):
+                if not all(pages[index] for index in self._layout.needed(group, length)):
                     raise UnsupportedError(
                         f"cannot crop to {columns} tokens: the sliding window has discarded blocks that they need. "
                         "Call activate_past_recording() on the cache before adding tokens that you may take back"

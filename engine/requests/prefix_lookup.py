@@ -1,4 +1,4 @@
-"""Finding the longest known prefix of a prompt, and putting it into a batch."""
+"""The prefix lookup: finding the longest cached prefix of each prompt, and putting it into a batch."""
 
 import logging
 from collections import Counter
@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from ...reports.tiers import TIERS, Tier
+from ..blocks.block_table import BlockTable
 from ..blocks.keys import chain
 from ..blocks.page import KVPage
 from ..blocks.store import PageStore
-from ..config import TIERS, Tier
 from ..errors import LostCopyError, StorageError
 from ..prompt_cache import LoadedPromptCaches
 from ..telemetry.forecast import HitForecast
-from .batch import Batch, BlockTable
+from .batch import Batch
 
 logger = logging.getLogger(__name__)
 
@@ -21,51 +22,61 @@ _READ_AHEAD_BYTES = 256 << 20  # With no limit, a long prefix would push its own
 
 
 class LookupPrompt(NamedTuple):
-    """A row's leading padding, and the tokens after it whose KV depends on nothing but their ids."""
+    """One row of a lookup: its leading padding, and the tokens after it whose KV depends only on their ids."""
 
     padding: int
     tokens: tuple[int, ...]
 
 
+_Chains = dict[LookupPrompt, list[bytes]]
+
+
 class PrefixLookup:
-    """Looks in the catalog, then in loaded prompt caches. Every method needs the store's turn."""
+    """Looks for blocks in the catalog, then in the loaded prompt caches. Use it only under the store's lock."""
 
     def __init__(self, store: PageStore) -> None:
         self._store, self._layout = store, store.layout
-        self.prompt_caches = LoadedPromptCaches(store.layout, store.counters)
-        self.forecast = None if store.layout.sliding else HitForecast(store)
         self._unreadable: set[tuple[bytes | None, int]] = set()  # Left out of this lookup, and tried in the next.
+        self.prompt_caches = LoadedPromptCaches(store.layout, store.counters)
+        self.forecast: HitForecast | None = None
+        if not store.layout.sliding:
+            self.forecast = HitForecast(store.counters, store.layout.block_tokens, store.reusable_slots)
+            restored = sorted(store.catalog.pages, key=lambda page: -page.last_used)
+            self.forecast.used([page.key for page in restored if page.key])
 
-    def attach(self, batch: Batch, prompts: Sequence[LookupPrompt], most: int) -> None:
-        """Fill an empty batch with as many columns as all its prompts have cached, and ``most`` at most."""
+    def attach(self, batch: Batch, prompts: Sequence[LookupPrompt], max_columns: int) -> None:
+        """Fill an empty batch with as many columns as all of its prompts have cached, up to ``max_columns``."""
         assert batch.root
         self._unreadable.clear()
         size = self._layout.block_tokens
         chains = {prompt: chain(batch.root, prompt.tokens, size) for prompt in prompts}
         for row, prompt in zip(batch.rows, prompts, strict=True):
-            known = 0 if self._layout.groups[0].window else self._leading(chains[prompt])
+            known = 0 if self._layout.groups[0].window else self._leading_blocks(chains[prompt])
             row.resume_at = (known * size, len(chains[prompt]) * size)
-        while (found := self._take(batch, prompts, chains, self._columns(chains, most))) is None:
+        while (found := self._take(batch, prompts, chains, self._cached_columns(chains, max_columns))) is None:
             batch.truncate(0)
         batch.protect()
 
         hits: Counter[str] = Counter()
         with self._store.counters.lock:
-            # Beams and samples of one prompt are one lookup.
+            # Beams and samples of one prompt count as one lookup.
             for prompt, row in dict(zip(prompts, batch.rows, strict=True)).items():
                 hits["query_tokens"] += len(prompt.tokens)
                 self._count_hits(row, found, hits)
-                alike = [each for each, its in zip(batch.rows, prompts, strict=True) if its == prompt]
+                same_prompt = [each for each, its in zip(batch.rows, prompts, strict=True) if its == prompt]
                 for group, pages in enumerate(row.pages):
                     gone = sum(not self._store.catalog.find(key, group) for key in chains[prompt][: len(pages)])
-                    batch.count_passed(alike, group, gone * size)
+                    batch.count_passed(same_prompt, group, gone * size)
             self._store.counters.count_total(**hits)
         if self.forecast:
             for prompt, keys in chains.items():
-                self.forecast.looked_up(keys, len(prompt.tokens), max(0, most - prompt.padding))
+                self.forecast.looked_up(keys, len(prompt.tokens), max(0, max_columns - prompt.padding))
 
     def _count_hits(self, row: BlockTable, found: dict[KVPage, Tier], hits: Counter[str]) -> None:
-        """A token's tier is the slowest that any layer got it from; one behind every window takes the next block's."""
+        """Count each token for the slowest tier that any layer got it from.
+
+        A block that lies behind every sliding window was not read at all, and counts for the next block's tier.
+        """
         size, tier = self._layout.block_tokens, TIERS[0]
         for index in reversed(range(self._layout.blocks(row.length))):
             tiers = [found[page] for pages in row.pages if (page := pages[index])]
@@ -77,63 +88,61 @@ class PrefixLookup:
             return False
         return self._store.catalog.find(key, group) is not None or self.prompt_caches.has(key, group)
 
-    def _leading(self, keys: list[bytes]) -> int:
+    def _leading_blocks(self, keys: list[bytes]) -> int:
         """How many leading blocks every full-attention layer has."""
-        full = [g for g, group in enumerate(self._layout.groups) if not group.window]
-        return next((n for n, key in enumerate(keys) if not all(self._has(key, g) for g in full)), len(keys))
+        full = [number for number, group in enumerate(self._layout.groups) if not group.window]
+        for index, key in enumerate(keys):
+            if not all(self._has(key, group) for group in full):
+                return index
+        return len(keys)
 
-    def _needed(self, tokens: int) -> list[tuple[int, int]]:
-        """The (block, group) pairs that a sequence needs to go on from ``tokens``, in order."""
-        partial = tokens - tokens % self._layout.block_tokens
-        return sorted(
-            (index, g)
-            for g, group in enumerate(self._layout.groups)
-            for index in self._layout.span(min(group.first_visible(tokens), partial), tokens)
-        )
-
-    def _longest(self, keys: list[bytes], most: int) -> int:
-        size = self._layout.block_tokens
-        tokens = max(0, min(most, self._leading(keys) * size))
-        sliding = [(g, group) for g, group in enumerate(self._layout.groups) if group.window]
+    def _longest_prefix(self, keys: list[bytes], max_tokens: int) -> int:
+        """The most tokens from which one prompt can resume: every layer has all that it can see from there."""
+        layout, size = self._layout, self._layout.block_tokens
+        tokens = max(0, min(max_tokens, self._leading_blocks(keys) * size))
+        sliding = [(number, group) for number, group in enumerate(layout.groups) if group.window]
         while tokens and not all(
-            self._has(keys[index], g)
-            for g, group in sliding
-            for index in self._layout.span(min(group.first_visible(tokens), tokens - tokens % size), tokens)
+            self._has(keys[index], number) for number, group in sliding for index in layout.needed(group, tokens)
         ):
             tokens = (tokens - 1) // size * size
         return tokens
 
-    def _columns(self, chains: dict[LookupPrompt, list[bytes]], columns: int) -> int:
-        """Cutting one row short can move another's window onto blocks that are gone, hence the repetition."""
+    def _cached_columns(self, chains: _Chains, columns: int) -> int:
+        """The most columns, up to ``columns``, from which every row can resume."""
+        # Cutting one row short can move another row's window onto blocks that are gone, so this repeats.
         while True:
-            reach = min(row.padding + self._longest(keys, columns - row.padding) for row, keys in chains.items())
+            reach = min(row.padding + self._longest_prefix(keys, columns - row.padding) for row, keys in chains.items())
             if reach >= columns:
                 return columns
             columns = reach
 
     def _take(
-        self, batch: Batch, prompts: Sequence[LookupPrompt], chains: dict[LookupPrompt, list[bytes]], columns: int
+        self, batch: Batch, prompts: Sequence[LookupPrompt], chains: _Chains, columns: int
     ) -> dict[KVPage, Tier] | None:
-        """Hold and verify the pages. Returns the tier that each was in, or ``None`` if one turned out bad."""
-        store, size = self._store, self._layout.block_tokens
+        """Hold and verify the pages. Returns the tier that each was in, or ``None`` if one could not be read."""
+        store, layout = self._store, self._layout
         found: dict[KVPage, Tier] = {}
-        missing = []
+        in_prompt_caches = []
         batch.columns = columns
         for row, prompt in zip(batch.rows, prompts, strict=True):
             row.padding = min(prompt.padding, columns)
             row.length = columns - row.padding
-            row.tokens, row.keys = list(prompt.tokens[: row.length]), chains[prompt][: row.length // size]
-            row.pages = [[None] * self._layout.blocks(row.length) for _ in self._layout.groups]
-            for index, group in self._needed(row.length):
+            row.tokens, row.keys = (
+                list(prompt.tokens[: row.length]),
+                chains[prompt][: row.length // layout.block_tokens],
+            )
+            row.pages = [[None] * layout.blocks(row.length) for _ in layout.groups]
+            needed = [(index, n) for n, group in enumerate(layout.groups) for index in layout.needed(group, row.length)]
+            for index, group in sorted(needed):
                 if page := store.catalog.find(chains[prompt][index], group):
-                    store.hold(page, index)
-                    row.pages[group][index], found[page], page.resume_point = page, page.tier, True
+                    store.hold(page, index, resume_point=True)
+                    row.pages[group][index], found[page] = page, page.tier
                 else:
-                    missing.append((row, chains[prompt][index], group, index))
-        # Only now that all are held can making room for one not evict another.
+                    in_prompt_caches.append((row, chains[prompt][index], group, index))
+        # All pages are held before any is loaded, so that making room for one cannot evict another.
         if not self._verify(list(found)):
             return None
-        for row, key, group, index in missing:
+        for row, key, group, index in in_prompt_caches:
             page = self._import(key, group, index, row.pages[group][index - 1] if index else None)
             if page is None:
                 return None
@@ -141,40 +150,42 @@ class PrefixLookup:
         return found
 
     def _verify(self, pages: list[KVPage]) -> bool:
-        store, after = self._store, None
-        files = iter([page.file for page in pages if page.file and not page.in_memory])
-        self._read_ahead(files, _READ_AHEAD_BYTES // self._layout.page_bytes)
+        """Promote the pages that fit on the device, and check the stored copies of the rest."""
+        store, previous_slot = self._store, None
+        stored = iter([page for page in pages if not page.in_memory])
+        self._read_ahead(stored, _READ_AHEAD_BYTES // self._layout.page_bytes)
         for page in pages:
             if not page.in_memory:
-                self._read_ahead(files, 1)
+                self._read_ahead(stored, 1)
             if page.moving_to:
                 store.counters.count(page.group, in_flight_waits=1)
-                store.transfers.wait_for(page, stay=True)
+                store.transfers.wait_for(page, keep_in_memory=True)
             try:
-                if page.device is None and not store.placement.promote(page, after) and not page.in_memory:
-                    assert store.tiers.disk and page.file
-                    store.tiers.disk.check(page.file)
+                if not page.on_device:
+                    store.placement.promote(page, previous_slot)
+                if not page.in_memory:
+                    store.tiers[page.tier].check(page.address)
             except StorageError as error:
                 if not isinstance(error, LostCopyError):
                     self._unreadable.add((page.key, page.group))
                 store.read_failed(page, error)
                 return False
-            after = page.device
+            previous_slot = page.device_slot
         return True
 
-    def _read_ahead(self, files: Iterator[str], count: int) -> None:
-        for name in islice(files, count):
-            assert self._store.tiers.disk
-            self._store.tiers.disk.read_ahead(name)
+    def _read_ahead(self, pages: Iterator[KVPage], count: int) -> None:
+        for page in islice(pages, count):
+            self._store.tiers[page.tier].read_ahead(page.address)
 
     def _import(self, key: bytes, group: int, index: int, after: KVPage | None) -> KVPage | None:
+        """A held page, read from a prompt cache. Returns ``None`` if it could not be read."""
         store = self._store
-        if page := store.catalog.find(key, group):
+        if page := store.catalog.find(key, group):  # An earlier row has imported it.
             store.hold(page, index)
             return page
         page = store.new_page(group, index, after)
         try:
-            self.prompt_caches.read(key, group, store.tiers.memory(page))
+            self.prompt_caches.read(key, group, store.tiers.view(page))
         except BaseException as error:
             store.release(page)
             if not isinstance(error, StorageError):
@@ -183,5 +194,4 @@ class PrefixLookup:
             logger.warning("%s. The prefix is computed again", error)
             return None
         store.resize(page, self._layout.block_tokens)
-        page.resume_point = True
-        return store.seal(page, key)
+        return store.seal(page, key, resume_point=True)

@@ -1,19 +1,38 @@
-"""The counters. A snapshot costs one pass over the layers, and never waits for inference."""
+"""The engine's counters and gauges. Reading them takes one pass over the layers, and never waits for inference."""
 
 import threading
 from collections import Counter
 from typing import Any
 
+from ...reports.layers import LAYER_FIELDS, RESIDENCY_TIERS
+from ...reports.tiers import TIERS, Tier
 from ...reports.types import MAX_LAYER_ROWS, CacheLayerResidencyReport, CacheLayerResidencyStats, CacheResidencyReport
-from ..blocks.page import KVPage
-from ..config import Tier
 from ..layout.groups import Layout
 
-_LAYER_FIELDS = CacheLayerResidencyStats.__struct_fields__
+# What the engine measures for each layer. Any other field of a report stays absent: it must not read as 0.
+_MEASURED = {
+    *(f"{tier}_{figure}" for tier in TIERS for figure in ("blocks", "promotions", "demotions")),
+    *(f"current_{tier}_bytes" for tier in TIERS),
+    *(f"in_flight_{operation}_{unit}" for operation in ("write", "host_demotion") for unit in ("blocks", "bytes")),
+    *(f"{phase}_full_attention_{unit}" for phase in ("prefill", "decode") for unit in ("blocks", "bytes")),
+    "logical_cached_tokens",
+    "key_value_blocks",
+    "compressed_latent_blocks",
+    "mutable_tail_bytes",
+    "protected_recent_blocks",
+    "protected_prefix_blocks",
+    "transfer_bytes",
+    "transfer_wait",
+    "demand_hits",
+    "demand_misses",
+    "in_flight_waits",
+    "failures",
+    "attention_scratch_peak_bytes",
+}
+_LAYER_FIGURES = [name for name in LAYER_FIELDS if name in _MEASURED]
+# Each peak, with the gauge that it follows.
 _PEAKS = {
-    "peak_device_bytes": "current_device_bytes",
-    "peak_host_bytes": "current_host_bytes",
-    "peak_disk_bytes": "current_disk_bytes",
+    **{f"peak_{tier}_bytes": f"current_{tier}_bytes" for tier in RESIDENCY_TIERS},
     "peak_in_flight_write_bytes": "in_flight_write_bytes",
     "peak_in_flight_host_demotion_bytes": "in_flight_host_demotion_bytes",
 }
@@ -32,86 +51,55 @@ _QUEUE = ("queue_capacity", "queue_peak_occupancy", "queue_backpressure")
 
 
 class Counters:
-    """Figures for one layer of each group, since a group's layers fare alike, and figures that belong to no layer.
+    """The figures of one engine. The layers of a group move together, so one set of figures serves for all of them.
 
-    ``lock`` is held only for arithmetic. Hold it across several calls to make them one event.
+    ``lock`` is held only for arithmetic. Hold it across several calls if a report must show all of them or none.
     """
 
-    def __init__(self, layout: Layout, protected_prefix: int) -> None:
+    def __init__(self, layout: Layout) -> None:
         self.lock = threading.RLock()
         self._layout = layout
-        self._protected_prefix = protected_prefix
-        self._groups: list[Counter[str]] = [Counter() for _ in layout.groups]
+        self.by_group: list[Counter[str]] = [Counter() for _ in layout.groups]
         self._waited = [0.0] * len(layout.groups)
-        self._late: Counter[int] = Counter()  # by layer: the one thing in which a group's layers differ
-        self._unowned: Counter[str] = Counter()
-        self._host_slab_bytes = 0
-        self.totals: Counter[str] = Counter()
-        self.pages: Counter[str] = Counter()  # by tier, and by "held_" tier; "held" and "fixed" size prefill chunks
+        self._late_prefetches: Counter[int] = Counter()  # By layer, since a group's layers differ in this.
+        self._no_layer: Counter[str] = Counter()  # Layer figures that belong to no layer. They go in the overflow row.
+        self._pinned_host_bytes = 0
+        self.totals: Counter[str] = Counter()  # Figures that have no layer rows.
+        # Numbers of pages: in each tier, "held" by requests, "held_" in each tier, and "fixed_on_device".
+        self.pages: Counter[str] = Counter()
 
-    def allocated_host_slab(self, size: int) -> None:
-        """A pinned slab is all really allocated from the start; what no block uses is padding."""
-        self._host_slab_bytes = self.totals["peak_host_bytes"] = size
+    def set_pinned_host_bytes(self, size: int) -> None:
+        """Pinned host memory is all in use from the start, so the part that holds no block is reported too."""
+        self._pinned_host_bytes = size
+        self.raise_peak(None, "peak_host_bytes", size)
 
-    def released_host_slab(self) -> None:
-        self._host_slab_bytes = 0
+    def set_foreign_bytes(self, tier: Tier, size: int) -> None:
+        """Record how much of a tier's budget the data of other models takes."""
+        with self.lock:
+            self._no_layer[f"current_{tier}_bytes"] = size
+            self.note_peaks()
 
-    @property
-    def foreign_disk_bytes(self) -> int:
-        """The files of other models, which share the folder's budget."""
-        return self._unowned["current_disk_bytes"]
-
-    def tally(self, page: KVPage, sign: int) -> None:
-        """Add a page's present state to the gauges, or take it out."""
-        layout, stats = self._layout, self._groups[page.group]
-        size = sign * page.tokens * layout.token_bytes
-        held = sign * (page.ref_count > 0)
-        places = (
-            ("device", page.device, size),
-            ("host", page.host, sign * layout.block_bytes),
-            ("disk", page.file, size),
-        )
-        for tier, place, charged in places:
-            if place is not None:
-                stats[f"{tier}_blocks"] += sign
-                stats[f"current_{tier}_bytes"] += charged
-                self.pages[tier] += sign
-                self.pages[f"held_{tier}"] += held
-        if page.moving_to:
-            operation = "write" if page.moving_to == "disk" else "host_demotion"
-            stats[f"in_flight_{operation}_blocks"] += sign
-            stats[f"in_flight_{operation}_bytes"] += size
-        if page.dropped:
-            return
-        stats["logical_cached_tokens"] += sign * page.tokens
-        self.pages["held"] += held
-        self.pages["fixed"] += sign * (page.protected or (page.device is not None and not page.sealed))
-        if page.sealed:
-            stats["compressed_latent_blocks" if layout.latent else "key_value_blocks"] += sign
-            stats["protected_recent_blocks"] += sign * page.protected
-            stats["protected_prefix_blocks"] += held * (page.index < self._protected_prefix)
-        else:
-            stats["mutable_tail_bytes"] += size
+    def foreign_bytes(self, tier: Tier) -> int:
+        return self._no_layer[f"current_{tier}_bytes"]
 
     def note_peaks(self) -> None:
         for peak, gauge in _PEAKS.items():
-            now = sum(stats[gauge] for stats in self._groups) * self._layout.depth + self._unowned[gauge]
+            now = sum(stats[gauge] for stats in self.by_group) * self._layout.depth + self._no_layer[gauge]
             self.totals[peak] = max(self.totals[peak], now)
 
     def count(self, group: int | None, **amounts: int) -> None:
-        """Add to each layer of ``group``, or to the figures of no layer."""
+        """Add to each layer of ``group``, or with ``None`` to the overflow row."""
         with self.lock:
-            (self._unowned if group is None else self._groups[group]).update(amounts)
+            (self._no_layer if group is None else self.by_group[group]).update(amounts)
 
     def count_total(self, **amounts: int) -> None:
-        """Add to figures that have no layer rows."""
         with self.lock:
             self.totals.update(amounts)
 
-    def promoted(self, group: int, tier: Tier, blocks: int, tokens: int) -> None:
-        """Demands that missed the device, and were met from ``tier``."""
+    def promoted(self, group: int, source: Tier, blocks: int, tokens: int) -> None:
+        """Count blocks that were needed on the device and had to come from ``source``."""
         size = tokens * self._layout.token_bytes
-        self.count(group, demand_misses=blocks, transfer_bytes=size, **{f"{tier}_promotions": blocks})
+        self.count(group, demand_misses=blocks, transfer_bytes=size, **{f"{source}_promotions": blocks})
 
     def waited(self, group: int, seconds: float) -> None:
         with self.lock:
@@ -119,29 +107,32 @@ class Counters:
 
     def prefetch_was_late(self, layer: int, blocks: int) -> None:
         with self.lock:
-            self._late[layer] += blocks
+            self._late_prefetches[layer] += blocks
 
-    def at_least(self, group: int | None, name: str, value: int) -> None:
+    def raise_peak(self, group: int | None, name: str, value: int) -> None:
+        """Raise a figure of ``group``, or with ``None`` one of the totals, to at least ``value``."""
         with self.lock:
-            figures = self.totals if group is None else self._groups[group]
+            figures = self.totals if group is None else self.by_group[group]
             figures[name] = max(figures[name], value)
 
     def residency(self) -> CacheResidencyReport:
         layout = self._layout
         with self.lock:
-            groups = [_row(stats, s / layout.depth) for stats, s in zip(self._groups, self._waited, strict=True)]
-            unowned, totals, late = _row(self._unowned, 0.0), self.totals.copy(), self._late.copy()
-            if self._host_slab_bytes:
-                unowned["current_host_bytes"] += self._host_slab_bytes - self.pages["host"] * layout.page_bytes
+            waits = [seconds / layout.depth for seconds in self._waited]
+            groups = [_row(stats, waited) for stats, waited in zip(self.by_group, waits, strict=True)]
+            no_layer, totals, late = _row(self._no_layer, 0.0), self.totals.copy(), self._late_prefetches.copy()
+            if self._pinned_host_bytes:
+                no_layer["current_host_bytes"] += self._pinned_host_bytes - self.pages["host"] * layout.page_bytes
         rows = [groups[layout.places[layer][0]] for layer in range(len(layout.windows))]
         for layer, blocks in late.items():
             rows[layer] = rows[layer] | {"in_flight_waits": rows[layer]["in_flight_waits"] + blocks}
         shown, folded = rows[:MAX_LAYER_ROWS], rows[MAX_LAYER_ROWS:]
-        overflow = _total([*folded, unowned])
+        overflow = _total([*folded, no_layer])
         figures = _total([*shown, overflow])
         # The overflow row sums its layers' tokens, as the sidecar does when it folds rows. The total is one layer's.
         figures["logical_cached_tokens"] = max(row["logical_cached_tokens"] for row in rows)
-        figures |= {name: totals[name] for name in (*_PEAKS, *_EVENTS, *(_QUEUE if totals["queue_capacity"] else ()))}
+        queue = _QUEUE if totals["queue_capacity"] else ()
+        figures |= {name: totals[name] for name in (*_PEAKS, *_EVENTS, *queue)}
         return CacheResidencyReport(
             **figures,
             per_layer=[CacheLayerResidencyReport(n, CacheLayerResidencyStats(**row)) for n, row in enumerate(shown)],
@@ -151,9 +142,9 @@ class Counters:
 
 
 def _row(stats: Counter[str], waited: float) -> dict[str, Any]:
-    return {name: stats[name] for name in _LAYER_FIELDS} | {"transfer_wait": waited}
+    return {name: stats[name] for name in _LAYER_FIGURES} | {"transfer_wait": waited}
 
 
 def _total(rows: list[dict[str, Any]]) -> dict[str, Any]:
-    sums = {name: sum([row[name] for row in rows]) for name in _LAYER_FIELDS}
+    sums = {name: sum([row[name] for row in rows]) for name in _LAYER_FIGURES}
     return sums | {"attention_scratch_peak_bytes": max(row["attention_scratch_peak_bytes"] for row in rows)}

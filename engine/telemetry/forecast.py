@@ -1,36 +1,31 @@
-"""What a smaller or larger cache would have hit."""
+"""The engine's forecast: what a smaller or larger cache would have hit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import get_args
 
 from ...forecast.lru_stack import LruStack
 from ...reports.types import ForecastReport, Scale
-from ..blocks.store import PageStore
-from ..config import TIERS
+from .counters import Counters
 
 _SCALES: tuple[Scale, ...] = get_args(Scale)
 
 
-def _capacity(store: PageStore, scale: float) -> int:
-    """In blocks. The last request's tail and the spare slots hold no prefix when the next request looks."""
-    spare = sum(store.placement.spare_slots(tier, store.chunk_pages, scale) for tier in TIERS[:2])
-    return int(scale * sum(store.tiers.slots.values())) - spare - 1
-
-
 class HitForecast:
-    """Replays lookups against one LRU stack of block keys. It fits a model whose layers all keep the whole context."""
+    """Replays lookups against one LRU stack of block keys. It is valid only if every layer keeps the whole context.
 
-    def __init__(self, store: PageStore) -> None:
-        self._counters, self._block_tokens = store.counters, store.layout.block_tokens
-        self._capacities = {scale: _capacity(store, float(scale)) for scale in _SCALES}
+    ``capacity_at`` gives the number of blocks that a cache of some multiple of today's size would hold.
+    """
+
+    def __init__(self, counters: Counters, block_tokens: int, capacity_at: Callable[[float], int]) -> None:
+        self._counters, self._block_tokens = counters, block_tokens
+        self._capacities = {scale: capacity_at(float(scale)) for scale in _SCALES}
         self._stack = LruStack(limit=max(1, *self._capacities.values()))
-        self.used([page.key for page in sorted(store.catalog.pages, key=lambda page: -page.last_used) if page.key])
 
-    def looked_up(self, keys: Sequence[bytes], tokens: int, most: int) -> None:
-        """A prompt of ``tokens`` tokens, of which ``most`` at most may come from the cache."""
+    def looked_up(self, keys: Sequence[bytes], tokens: int, max_hit_tokens: int) -> None:
+        """Count the lookup of a prompt of ``tokens`` tokens, whose full blocks have these keys."""
         depths = self._stack.depths(keys)
         hits = {
-            f"forecast_{scale}": min(most, self._block_tokens * sum(depth <= capacity for depth in depths))
+            f"forecast_{scale}": min(max_hit_tokens, self._block_tokens * sum(depth <= capacity for depth in depths))
             for scale, capacity in self._capacities.items()
         }
         self._counters.count_total(forecast_query_tokens=tokens, **hits)

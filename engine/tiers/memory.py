@@ -1,18 +1,27 @@
-"""A memory tier: one allocation, cut into slots of one page."""
+"""The device and host tiers: one allocation each, cut into slots of one page."""
+
+import weakref
+from collections.abc import Iterable
 
 import torch
 
 from ...common.units import format_size
-from ..config import Tier
+from ...reports.tiers import Tier
 from ..errors import BudgetError
 from ..layout.groups import Layout
+from .base import TierBackend
+from .device_copy import Completion, DeviceCopier
 
 
-class MemoryTier:
-    """``data[level, slot]`` is a block. A layer's blocks in neighbouring slots form one tensor, with no copy."""
+class MemoryTier(TierBackend):
+    """A tier in memory. An address is a slot number, and ``data[level, slot]`` is a block.
 
-    def __init__(self, tier: Tier, budget: int, layout: Layout, device: torch.device) -> None:
-        self.slots = self.free = budget // layout.page_bytes
+    One layer's blocks in neighbouring slots form a single tensor, which attention reads without a copy.
+    """
+
+    def __init__(self, name: Tier, budget: int, layout: Layout, device: torch.device, copier: DeviceCopier) -> None:
+        super().__init__(budget, layout)
+        self._copier, self._free = copier, self.slots
         try:
             # A tensor made in inference mode could not be written to outside it.
             with torch.inference_mode(False):
@@ -21,20 +30,35 @@ class MemoryTier:
                 )
             self._taken = bytearray(self.slots)
         except (RuntimeError, MemoryError, TypeError):
-            raise BudgetError(f"cannot allocate {format_size(budget)} on {device}: lower {tier}_budget") from None
+            raise BudgetError(f"cannot allocate {format_size(budget)} on {device}: lower {name}_budget") from None
+        unpin = copier.pin(self.data) if name == "host" and self.slots else None
+        self._unpin = weakref.finalize(self, unpin) if unpin else None
+        self.pinned_bytes = self.data.nbytes if unpin else 0
 
-    def take(self, after: int | None = None) -> int:
-        """A free slot: the nearest one past ``after``, so that a sequence's pages tend to lie side by side."""
-        slot = self._taken.find(0, 0 if after is None else after)
+    @property
+    def free(self) -> int:
+        return self._free
+
+    def allocate(self, group: int, key: bytes | None, after: int | None = None) -> int:
+        """The nearest free slot past ``after``, so that a sequence's pages tend to lie side by side."""
+        slot = self._taken.find(0, after or 0)
         if slot < 0:
             slot = self._taken.index(0)
         self._taken[slot] = 1
-        self.free -= 1
+        self._free -= 1
         return slot
 
-    def give_back(self, slot: int) -> None:
-        self._taken[slot] = 0
-        self.free += 1
+    def release(self, address: int) -> None:
+        self._taken[address] = 0
+        self._free += 1
+
+    def write(self, address: int, blocks: torch.Tensor) -> Completion:
+        return self._copier.copy(zip(self.data[:, address], blocks, strict=True))
+
+    def read(self, address: int, targets: Iterable[tuple[int, torch.Tensor]]) -> None:
+        self._copier.copy((target, self.data[level, address]) for level, target in targets).synchronize()
 
     def close(self) -> None:
+        if self._unpin:
+            self._unpin()
         self.data = torch.empty(0)

@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
+from kvgauge.engine.blocks.catalog import Catalog
 from kvgauge.engine.interrupts import uninterrupted
-from kvgauge.engine.telemetry.counters import Counters
 from tests.engine.support import assert_rows_add_up, build, engine_for, feed, tiny, tokens
 
 
@@ -22,8 +22,8 @@ def interrupt(*_):
 
 
 def interrupt_in_bookkeeping(patch, moment):
-    calls, tally = itertools.count(), Counters.tally
-    patch.setattr(Counters, "tally", lambda *given: (next(calls) == moment and interrupt(), tally(*given)))
+    calls, tally = itertools.count(), Catalog._add_to_gauges
+    patch.setattr(Catalog, "_add_to_gauges", lambda *given: (next(calls) == moment and interrupt(), tally(*given)))
 
 
 def test_the_engine_works_on_after_an_interrupt_in_its_bookkeeping(monkeypatch, tmp_path):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from kvgauge.engine import CacheError
+from kvgauge.engine import CacheConfig, CacheError
 from kvgauge.engine.blocks.keys import chain, root_key
 from kvgauge.engine.layout.groups import Layout
 from kvgauge.engine.prompt_cache import LoadedPromptCaches
@@ -29,17 +29,18 @@ KEYS = chain(root_key(MANIFEST["model"]), MANIFEST["tokens"], LAYOUT.block_token
 
 
 def read_blocks(folder):
-    with closing(DiskTier(folder / "disk-v1", 1 << 20, LAYOUT)) as disk:
+    config = CacheConfig(disk_path=folder / "disk-v1", disk_budget="1MiB")
+    with closing(DiskTier(config, config.disk_budget, LAYOUT)) as disk:
         for key in KEYS:
             page = torch.empty(LAYOUT.depth, *LAYOUT.block_shape)
             with suppress(CacheError):
-                disk.read_page(disk.name(0, key), page)
+                disk.read_page(disk._name(0, key), page)
                 yield key, page
-        assert len(disk.adopt()) >= len(KEYS) - 1
+        assert len(disk.restore()) >= len(KEYS) - 1
 
 
 def read_prompt_cache(folder):
-    library = LoadedPromptCaches(LAYOUT, Counters(LAYOUT, 0))
+    library = LoadedPromptCaches(LAYOUT, Counters(LAYOUT))
     with suppress(CacheError):
         tokens = library.load(folder / "prompt-cache-v1", MANIFEST["model"], "")
         for key in chain(root_key(MANIFEST["model"]), tokens, LAYOUT.block_tokens):

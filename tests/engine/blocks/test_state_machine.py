@@ -4,7 +4,7 @@ import errno
 import shutil
 import tempfile
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +15,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from kvgauge.engine import BudgetError, CacheEngine, StorageError, UnsupportedError
+from kvgauge.engine.blocks.catalog import Catalog
+from kvgauge.engine.blocks.page import KVPage
 from tests.engine.faults import FaultyDisk, block_files, failing_reads, flip, slow_copier
 from tests.engine.support import assert_same, config_for, stock_logits, tiny, tokens, with_cache
 
@@ -30,11 +32,32 @@ class OpenRequest:
     ids: torch.Tensor  # what the cache should hold
 
 
+def forbid_changes_outside_the_catalog(patch):
+    changing, inside = Catalog.changing, []
+
+    @contextmanager
+    def noted(catalog, page):
+        with changing(catalog, page):
+            inside.append(page)
+            try:
+                yield
+            finally:
+                inside.remove(page)
+
+    def guarded(page, name, value):
+        assert page in inside or not hasattr(page, name), f"{name} was set outside Catalog.changing"
+        object.__setattr__(page, name, value)
+
+    patch.setattr(Catalog, "changing", noted)
+    patch.setattr(KVPage, "__setattr__", guarded)
+
+
 class EngineMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.patch, self.folder = pytest.MonkeyPatch(), Path(tempfile.mkdtemp())
         self.disk = FaultyDisk(self.patch)
+        forbid_changes_outside_the_catalog(self.patch)
         self.engine, self.requests, self.saved, self.faulted = None, [], [], False
 
     @initialize(
@@ -163,28 +186,27 @@ class EngineMachine(RuleBasedStateMachine):
             residency, recount = report.residency, Counter()
             for page in pages:
                 size = page.tokens * layout.token_bytes
-                for tier, place in (("device", page.device), ("host", page.host), ("disk", page.file)):
-                    recount[f"{tier}_blocks"] += place is not None
-                recount["current_device_bytes"] += size * (page.device is not None)
-                recount["current_disk_bytes"] += size * (page.file is not None)
+                for tier in ("device", "host", "disk"):
+                    recount[f"{tier}_blocks"] += tier in page.addresses
+                recount["current_device_bytes"] += size * page.on_device
+                recount["current_disk_bytes"] += size * ("disk" in page.addresses)
                 recount["mutable_tail_bytes"] += size * (not page.sealed)
                 recount["key_value_blocks"] += page.sealed and not page.dropped
                 recount["in_flight_write_blocks"] += page.moving_to == "disk"
                 recount["in_flight_host_demotion_blocks"] += page.moving_to == "host"
-                assert page.in_memory or page.file
+                assert page.addresses
             assert all(getattr(residency, name) == count * layout.depth for name, count in recount.items())
 
-            ref_count = Counter(page for r in self.requests for row in r.cache.batch.rows for page in row.held())
+            ref_count = Counter(page for r in self.requests for row in r.cache.runner.batch.rows for page in row.held())
             assert ref_count == {page: page.ref_count for page in pages if page.ref_count}
             assert all(page.ref_count or page.key or page.moving_to for page in pages)
-            for tier, slab in (("device", store.tiers.device), ("host", store.tiers.host)):
-                slots = [getattr(page, tier) for page in pages if getattr(page, tier) is not None]
-                assert len(slots) == len(set(slots)) == slab.slots - slab.free
-            if disk := store.tiers.disk:
-                charged = recount["disk_blocks"] + recount["in_flight_write_blocks"]
-                assert 0 <= disk.free_bytes == self.config.disk_budget - charged * disk.file_bytes
-                if not recount["in_flight_write_blocks"]:
-                    assert {path.name for path in block_files(self.folder)} <= {page.file for page in pages}
+            for tier, backend in store.tiers.backends.items():
+                addresses = [page.addresses[tier] for page in pages if tier in page.addresses]
+                arriving = recount["in_flight_write_blocks"] * (tier == "disk")
+                assert len(addresses) == len(set(addresses)) == backend.slots - backend.free - arriving
+                assert backend.free >= 0
+                if tier == "disk" and not arriving:
+                    assert {path.name for path in block_files(self.folder)} <= set(addresses)
         for tier in ("device", "host", "disk"):
             assert getattr(residency, f"peak_{tier}_bytes") <= (getattr(self.config, f"{tier}_budget") or 0)
         assert residency.demand_misses == residency.host_promotions + residency.disk_promotions

@@ -53,7 +53,7 @@ def test_memory_is_bounded_by_the_largest_scale():
     with engine_for(tiny(), 4) as engine:
         for seed in range(20):
             feed(engine, tiny(), tokens(13, seed))
-        assert len(engine._shared.prefixes.forecast._stack) == 8 * 4 - 1
+        assert len(engine._context.lookup.forecast._stack) == 8 * 4 - 1
 
 
 def test_a_sliding_window_has_no_forecast():

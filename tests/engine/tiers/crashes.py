@@ -16,14 +16,14 @@ PROMPTS = [tokens(41, seed) for seed in range(4)]
 
 def write_until_killed(model, config, ready, fatal_block):
     """The parent kills it at a moment of the clock's choosing, unless it reaches ``fatal_block`` first."""
-    blocks, raw = itertools.count(), disk.raw
+    blocks, tensor_bytes = itertools.count(), disk.tensor_bytes
 
     def dying(block):
         if sys._getframe(1).f_code.co_name == "write" and next(blocks) == fatal_block:
             os.kill(os.getpid(), signal.SIGKILL)
-        return raw(block)
+        return tensor_bytes(block)
 
-    disk.raw = dying
+    disk.tensor_bytes = dying
     engine = CacheEngine(model, config)
     os.write(ready, b"!")
     for seed in itertools.count():

@@ -194,7 +194,7 @@ def test_a_bad_file_is_not_trusted_with_live_kv_that_is_still_in_memory(tmp_path
 def test_a_forked_worker_does_not_keep_the_folder(tmp_path):
     with engine_for(tiny(), 4, 0, 20, tmp_path) as engine:
         feed(engine, tiny(), tokens(21))
-        inherited = os.dup(engine._store.tiers.disk._lock.fileno())
+        inherited = os.dup(engine._store.tiers["disk"]._lock.fileno())
     with os.fdopen(inherited, "wb"), engine_for(tiny(), 4, 0, 20, tmp_path) as engine:
         assert feed(engine, tiny(), tokens(21)) == 20
 
@@ -213,7 +213,7 @@ def test_losing_the_only_copy_of_live_kv_is_a_clear_error(damage, tmp_path):
 
 @pytest.mark.parametrize("offset", [100, 700], ids=["the caller's share", "another thread's"])
 def test_a_page_that_several_threads_read_is_checked_whole(offset, monkeypatch, tmp_path):
-    monkeypatch.setattr("kvgauge.engine.tiers.disk._LEAST_SHARE", 1)
+    monkeypatch.setattr("kvgauge.engine.tiers.disk._MIN_BYTES_PER_THREAD", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     with engine_for(tiny(), 10, 0, 20, tmp_path) as engine:
         feed(engine, tiny(), tokens(21))
