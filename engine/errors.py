@@ -1,4 +1,4 @@
-"""What the engine raises. Each message names the cause and the fix."""
+"""The errors that the engine raises. Each message names the cause and the fix."""
 
 
 class CacheError(Exception):

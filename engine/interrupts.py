@@ -11,7 +11,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 @dataclass
 class _Gate:
-    """A signal handler that holds one interrupt back. A second goes through, so that nothing hangs for good."""
+    """A signal handler that holds one interrupt back. A second one goes through, so the user can always stop."""
 
     open: bool = False
     pending: bool = False
@@ -48,7 +48,7 @@ def uninterrupted() -> Iterator[None]:
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Within ``uninterrupted``, around a long computation or wait that is safe to abandon."""
+    """Inside ``uninterrupted``, allow interrupts during a long computation or wait that is safe to abandon."""
     if not _in_main_thread():
         yield
         return

@@ -1,16 +1,16 @@
-"""Attention over keys that arrive in runs, with a running softmax."""
+"""Attention over keys that arrive in segments, joined by a running softmax."""
 
 from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
 
-# The one public attention call does not return the log-sum-exp that joining two runs takes.
+# PyTorch's public attention function does not return the log-sum-exp that is needed to join two segments.
 _FUSED_CPU = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _FEW_QUERIES = 64
-_MIN_PART_KEYS = 256  # keys
+_MIN_PART_KEYS = 256
 _MAX_PARTS = 16
-MAX_SCORES = 1 << 20  # a head, at one time
+MAX_SCORES = 1 << 20  # The most scores that one head computes at a time.
 _MAX_PLAIN_KEYS = 8192
 
 
@@ -20,7 +20,7 @@ class Scoring:
 
     scale: float
     softcap: float | None = None
-    sinks: torch.Tensor | None = None  # a score for each head that takes weight and adds no value
+    sinks: torch.Tensor | None = None  # For each head, a score that takes attention weight and adds no value.
 
 
 class RunningSoftmax:
@@ -29,11 +29,14 @@ class RunningSoftmax:
     def __init__(self, query: torch.Tensor, scoring: Scoring) -> None:
         self._query, self._scoring = query, scoring
         self._output: torch.Tensor | None = None
-        self._log_sum = query  # meaningless until there is an output
+        self._log_sum = query  # A placeholder until there is an output.
         self.scratch_bytes = 0
 
     def add(self, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, causal: bool = False) -> None:
-        """Take in a run. ``mask`` is ``[query, key]``, added to the scores. A ``causal`` run is the queries' own."""
+        """Add a segment. ``mask`` is ``[query, key]`` and is added to the scores.
+
+        ``causal`` says that the keys belong to the queries' own tokens.
+        """
         if not key.is_cpu or self._scoring.softcap or key.shape[-1] != value.shape[-1]:
             step = max(1, min(_MAX_PLAIN_KEYS, MAX_SCORES // self._query.shape[1]))
             for start in range(0, key.shape[1], step):
@@ -71,7 +74,7 @@ class RunningSoftmax:
         heads, queries, size = self._query.shape
         shared, key, value = len(key), key[:, None], value[:, None]
         if queries == 1:
-            # The heads that share a key pose as its queries, so that it is read once.
+            # Heads that share a key head are treated as several queries of it, so that it is read once.
             query, causal = self._query.reshape(shared, 1, -1, size), False
         else:
             query = self._query.view(shared, -1, queries, size)
@@ -80,7 +83,7 @@ class RunningSoftmax:
         return output.reshape(heads, queries, size), log_sum.reshape(heads, queries, 1), _size(mask)
 
     def _in_parts(self, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, int]:
-        """The kernel shares out heads and queries among threads. With few of both, cut the keys up instead.
+        """Attention with the keys cut into parts, for when there are too few heads and queries to occupy all threads.
 
         A part is also small enough to stay in the processor's cache from one head to the next.
         """
@@ -97,7 +100,7 @@ class RunningSoftmax:
     def _plain(
         self, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, first_query: int | None
     ) -> tuple[torch.Tensor, torch.Tensor, int]:
-        """Where the keys are the queries' own, ``first_query`` is the one that the first belongs to."""
+        """Attention without a fused kernel. In a causal segment, ``first_query`` is the first key's own query."""
         heads, queries, size = self._query.shape
         # As in the fused kernels: some models' scores overflow float16, or lose all that matters in bfloat16.
         wide = key.to(torch.promote_types(key.dtype, torch.float32))
@@ -120,7 +123,7 @@ class RunningSoftmax:
 
 @lru_cache(maxsize=8)
 def _overlap_mask(parts: int, step: int, extra: int, dtype: torch.dtype) -> torch.Tensor:
-    """Parts must be equally long, so each runs ``extra`` keys into the next. Only the last one may count those."""
+    """The mask that hides the overlap. Parts must be equally long, so each reaches ``extra`` keys into the next."""
     mask = torch.zeros(parts, 1, 1, step + extra, dtype=dtype, device="cpu")
     mask[:-1, ..., step:] = -torch.inf
     return mask
@@ -133,7 +136,7 @@ def _size(mask: torch.Tensor | None) -> int:
 def score_mask(
     queries: range, keys: range, window: int | None, visible: torch.Tensor | None, like: torch.Tensor
 ) -> torch.Tensor | None:
-    """What to add to the scores for a window and for hidden tokens; causality apart. ``None`` if nothing."""
+    """What to add to the scores for a sliding window and for masked tokens, if anything. Causality is not in it."""
     allowed = None
     if window and keys.start <= queries[-1] - window:
         query_at, key_at = (torch.arange(r.start, r.stop, device=like.device) for r in (queries, keys))
@@ -143,5 +146,5 @@ def score_mask(
         allowed = shown if allowed is None else allowed & shown
     if allowed is None:
         return None
-    # Finite, so that a run which a query cannot see at all gets no weight, and not NaN.
+    # Finite, so that a segment which a query cannot see at all gets no weight, and not NaN.
     return like.new_zeros(allowed.shape).masked_fill_(~allowed, torch.finfo(like.dtype).min / 2)

@@ -1,1 +1,1 @@
-"""All that knows transformers' and peft's API."""
+"""The engine's connection to transformers and peft. No other folder depends on their internals."""

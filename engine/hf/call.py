@@ -1,4 +1,4 @@
-"""One forward call's arguments: what they allow, and how they are cut into chunks."""
+"""One forward call's arguments: whether its KV can be shared, and how it is cut into chunks."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def leading(flags: torch.Tensor) -> list[int]:
 
 
 class ForwardCall:
-    """A forward call that adds ``width`` columns to a cache of ``start``."""
+    """A forward call that adds ``width`` columns to a cache that holds ``start`` columns."""
 
     def __init__(self, arguments: dict[str, Any], start: int, config: Any) -> None:
         self.arguments, self._config, self.start = arguments, config, start
@@ -44,12 +44,16 @@ class ForwardCall:
         others = any(
             name not in _PLAIN and value is not None and value is not False for name, value in arguments.items()
         )
-        #: Images, token types, a 4-D mask and the like: the model's own attention must see the call as it came.
+        # With images, token types, a 4-D mask and the like, the model's own attention must see the call as it is.
         self.needs_own_attention = others or not (usual_mask and usual_positions) or self._wants("output_attentions")
-        self.mask: torch.Tensor | None = mask.bool() if usual_mask and mask is not None and not mask.all() else None
+        hides_tokens = usual_mask and mask is not None and not mask.all()
+        self.mask: torch.Tensor | None = arguments["attention_mask"].bool() if hides_tokens else None
 
         keep = arguments.get("logits_to_keep", 0)
-        self._keep = min(keep, self.width) or self.width if isinstance(keep, int) else None
+        # How many trailing columns the caller wants logits for. It is None if the caller gave a tensor of indices.
+        self._keep: int | None = None
+        if isinstance(keep, int):
+            self._keep = min(keep, self.width) if keep else self.width
         whole_input_needed = arguments.get("labels") is not None or self._wants("output_router_logits")
         self.divisible = not (self.needs_own_attention or whole_input_needed or self._keep is None)
 
@@ -78,7 +82,7 @@ class ForwardCall:
         return [0] * self.rows if self.mask is None else leading(~self.mask)
 
     def shareable_until(self, padding: list[int]) -> list[int]:
-        """For each row, the column from which KV depends on more than token ids: a hole, or an odd position."""
+        """For each row, the first column whose KV depends on more than token ids, through the mask or positions."""
         if self.needs_own_attention or self.ids is None:
             return [0] * self.rows
         if self._positions is None and self.mask is None:

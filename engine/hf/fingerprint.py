@@ -1,4 +1,4 @@
-"""A fingerprint of all that shapes a model's KV, the same on every machine."""
+"""The model's fingerprint: a hash of everything that shapes its KV, which is the same on every machine."""
 
 import json
 import threading
@@ -16,7 +16,7 @@ from ..hashing import tensor_bytes
 from .patch import own_attention
 from .probe import ModelFacts
 
-# Settings that cannot change KV. Any other counts, so a field that we have never heard of costs a miss at worst.
+# Settings that cannot change KV. All others are in the fingerprint, so an unknown one costs a miss at worst.
 _IRRELEVANT = {
     "architectures",
     "auto_map",
@@ -26,7 +26,7 @@ _IRRELEVANT = {
     "id2label",
     "initializer_range",
     "label2id",
-    "layer_types",  # the layout has them
+    "layer_types",  # The layout describes them.
     "output_attentions",
     "output_hidden_states",
     "pad_token_id",
@@ -36,8 +36,8 @@ _IRRELEVANT = {
     "transformers.js_config",
     "use_cache",
 }
-# A setting at its default is left out, so that a release of transformers which adds one orphans nobody's files.
-# These are always in, in case a release changes a default.
+# A setting at its default is left out, so stored blocks stay valid when transformers adds a setting.
+# These are always included, in case a release changes a default.
 _ALWAYS = {
     "activation_function",
     "attn_logit_softcapping",
@@ -56,7 +56,7 @@ _SAMPLES = 16
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """The fingerprint at one moment, in named parts, and a quick way to tell that the moment has passed."""
+    """A model's fingerprint at one moment, in named parts."""
 
     parts: dict[str, str]
     _tensors: list[torch.Tensor]
@@ -65,6 +65,7 @@ class Fingerprint:
     _state: object
 
     def is_current(self) -> bool:
+        """Whether the weights and adapters are still as they were. This is cheap enough for every forward call."""
         return self._state == _state(self._tensors, self._adapters)
 
     def is_unrepeatable(self) -> bool:
@@ -77,14 +78,14 @@ def has_adapters(model: Any) -> bool:
 
 
 class Fingerprinter:
-    """Hashes every weight once, and a weight again only when it has changed."""
+    """Makes one model's fingerprints. It hashes each weight once, and again only when that weight has changed."""
 
     def __init__(self, facts: ModelFacts) -> None:
         self._facts = facts
         self._lock = threading.Lock()
         self._digests: dict[str, tuple[object, str]] = {}
         self._defaults: dict[str, Any] = {}
-        with suppress(Exception):  # some config classes have required arguments; then every setting counts
+        with suppress(Exception):  # A config class with required arguments has no defaults, so all settings count.
             self._defaults = type(facts.config)().to_dict()
 
     def fingerprint(self) -> Fingerprint:
@@ -124,7 +125,7 @@ class Fingerprinter:
         marks = {name: _mark(tensor) for name, tensor in tensors.items()}
         stale = [name for name in tensors if self._digests.get(name, (None,))[0] != marks[name]]
         if stale:
-            distinct = {marks[name]: tensors[name] for name in stale}  # tied weights are read once
+            distinct = {marks[name]: tensors[name] for name in stale}  # Tied weights are read once.
             with ThreadPoolExecutor(torch.get_num_threads()) as pool:
                 digests = dict(zip(distinct, pool.map(_hash_tensor, distinct.values()), strict=True))
             self._digests |= {name: (marks[name], digests[marks[name]]) for name in stale}
@@ -147,7 +148,7 @@ def _version(tensor: torch.Tensor) -> int:
 
 
 def _mark(tensor: torch.Tensor) -> object:
-    """Changes when the tensor does. A write through ``.data`` leaves the version alone, hence the samples."""
+    """A cheap value that changes when the tensor does. It samples values, as a write to ``.data`` keeps the version."""
     flat = tensor.detach().reshape(-1)
     samples = flat[:: max(1, len(flat) // _SAMPLES)].clone(memory_format=torch.contiguous_format)
     return tensor.data_ptr(), tensor.shape, tensor.dtype, _version(tensor), bytes(tensor_bytes(samples.cpu()))
@@ -169,7 +170,7 @@ def _in_effect(module: Any) -> list[str]:
 
 
 def _adapter_options(module: Any) -> list[object]:
-    """Scaling and the like, which are not tensors. An adapter's name is not part of what it does."""
+    """The active adapters' settings that are not tensors, such as scaling. Their names are left out."""
     tables = {
         name: table for name in module.other_param_names if isinstance(table := getattr(module, name, None), dict)
     }
@@ -183,7 +184,7 @@ def _adapter_options(module: Any) -> list[object]:
 def _split_weights(
     model: Any, adapters: dict[str, Any], active: list[str]
 ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
-    """The base weights under the names they had before peft came, and the tensors of the adapters in effect."""
+    """The base weights, named as they are without peft, and the tensors of the active adapters."""
     known = set(getattr(model, "peft_config", ()))
     weights, tuned = {}, {}
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -200,7 +201,10 @@ def _split_weights(
 
 
 def _frequencies(modules: Iterable[Any]) -> list[list[int]]:
-    """RoPE's tables are not weights, yet ``model.half()`` rounds them. Their last bits vary by CPU, and are cut off."""
+    """RoPE's frequency tables, which are not weights but which ``model.half()`` changes.
+
+    Their last ten bits vary from one CPU to another, and are rounded away.
+    """
     tables = set()
     for module in modules:
         buffers = {name: table for name, table in module._buffers.items() if name.endswith("inv_freq")}

@@ -1,4 +1,7 @@
-"""Telling hooks that only look from hooks that steer. The latter shape KV, and no fingerprint can cover them."""
+"""Noticing forward hooks that change a model's activations.
+
+Such a hook changes KV in a way that no fingerprint covers, so that KV is not shared. Hooks that only read are fine.
+"""
 
 import threading
 from collections.abc import Iterable, Iterator
@@ -16,7 +19,7 @@ class HookWatcher:
     """Compares what goes into each module's hooks with what comes out, in the calling thread."""
 
     def __init__(self, model: Any) -> None:
-        # A hook on the model itself runs outside the engine, and one on its head after all KV is made.
+        # A hook on the model itself runs outside the engine, and one on its output head runs after all KV is made.
         outside = (model, model.get_output_embeddings())
         self._modules = [module for module in model.modules() if module not in outside]
         self._before: list[torch.Tensor] = []

@@ -1,4 +1,4 @@
-"""The places where the engine steps into a model. Each is undone as soon as no request needs them."""
+"""The engine's temporary patches to a model. Each is undone as soon as no request needs it."""
 
 import functools
 import inspect
@@ -15,17 +15,19 @@ from transformers import AttentionInterface, AttentionMaskInterface, Cache
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-CACHE_ARGUMENTS = ("cache", "past_key_values")  # since transformers 5.27, and before
+CACHE_ARGUMENTS = ("cache", "past_key_values")  # The keyword since transformers 5.27, and the earlier one.
 
 
 class PlainMask(NamedTuple):
-    """Stands in for a mask tensor, which would grow with the context. ``causal`` is false if it says more."""
+    """A stand-in for a mask tensor, which would grow with the context. ``causal`` is false for any other pattern."""
 
     window: int | None
     causal: bool
 
 
 class Attend(Protocol):
+    """A replacement for a model's attention function."""
+
     def __call__(
         self, module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, /, **options: Any
     ) -> torch.Tensor: ...
@@ -89,7 +91,7 @@ def _wrap_forward(model: Any) -> Callable[[], None]:
 
 @contextmanager
 def keep_cache(model: Any) -> Iterator[None]:
-    """Where RoPE rescales, Phi-3's ``generate`` drops its cache for a stock one. Empty ours instead, and keep it."""
+    """Keep our cache in use where RoPE rescales. Phi-3's ``generate`` would swap it for a stock one; we empty it."""
     with _applied("inputs", model, lambda model: _wrap(model, "prepare_inputs_for_generation", _prepare_inputs)):
         yield
 
@@ -125,7 +127,7 @@ def _prepare_positions(model: Any, inner: Any, /, inputs: torch.Tensor, argument
 
 def _wrap(model: Any, name: str, around: Callable[..., Any]) -> Callable[[], None]:
     """Send a method's calls to ``around``, with the model and the method before their arguments."""
-    replaced = vars(model).get(name)  # accelerate puts its own there
+    replaced = vars(model).get(name)  # accelerate may have put its own wrapper there.
 
     @functools.wraps(getattr(type(model), name))
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -149,7 +151,7 @@ def replace_attention(config: Any, attend: Attend) -> Iterator[None]:
 
 
 def own_attention(config: Any) -> str:
-    """The implementation that the user chose."""
+    """The attention implementation that the user chose for the model."""
     return str(config._attn_implementation or "eager").removeprefix("kvgauge_")
 
 

@@ -1,4 +1,4 @@
-"""What kind of model this is: read from its config, and watched in one tiny forward pass."""
+"""Finding out whether and how the engine can run a model, from its config and from a one-token forward pass."""
 
 import inspect
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from ..errors import UnsupportedError
 from ..layout.groups import Layout
 from .patch import CACHE_ARGUMENTS, PlainMask, replace_attention, rope_delta_holders
 
-# What a layer may tell its attention function, that ours either honours or has no use for.
+# The options that a layer may pass to its attention function. Ours honours each of these, or can safely ignore it.
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window", "dropout", "position_ids", "use_cache", "is_causal"}
 _KINDS = dict.fromkeys(("linear_attention", "conv", "hybrid", "hybrid_sliding"), " (recurrent state)") | {
     "dummy": " (shared KV, or no attention)"
@@ -22,17 +22,17 @@ _KINDS = dict.fromkeys(("linear_attention", "conv", "hybrid", "hybrid_sliding"),
 
 @dataclass(frozen=True)
 class ModelFacts:
-    """``model`` is the transformers model, inside whatever peft or torch.compile has put around it."""
+    """What the probe found. ``model`` is the transformers model, without any wrapper from peft or torch.compile."""
 
     model: Any
-    config: Any  # of its text decoder
+    config: Any  # The config of its text decoder.
     layout: Layout
     device: torch.device
     cache_argument: str
     arguments: frozenset[str]
-    gather_reason: str | None  # why its attention cannot be replaced
-    rope_limit: int | None  # the position from which RoPE depends on the length of the whole input
-    keeps_rope_deltas: bool  # whether it keeps a position offset between calls
+    gather_reason: str | None  # Why its attention cannot be replaced, if it cannot.
+    rope_limit: int | None  # The position from which RoPE depends on the length of the whole input.
+    keeps_rope_deltas: bool  # Whether it keeps a position offset between calls.
 
 
 def probe_model(wrapped: Any, block_tokens: int) -> ModelFacts:
@@ -68,7 +68,7 @@ def _probe_model(wrapped: Any, model: Any, block_tokens: int) -> ModelFacts:
         "it is not a causal language model with a KV cache": not (keyword and model.can_generate()),
         "its attention is not causal": not getattr(config, "is_causal", True),
         "its adapter adds virtual tokens (prompt learning)": any(adapter.is_prompt_learning for adapter in adapters),
-        # RoBERTa and its kin: the same tokens get other KV from a plain call than from generate.
+        # In RoBERTa and similar models, a plain call and generate give the same tokens different KV.
         "it numbers positions from its padding id": any(
             hasattr(module, "create_position_ids_from_input_ids") for module in model.modules()
         ),
@@ -117,7 +117,7 @@ def _forward(model: Any, tokens: list[int], cache: DynamicCache) -> torch.Tensor
 
 
 def _looks_ahead(model: Any) -> bool:
-    """For a model whose masks we cannot read: whether the second token moves the first one's logits."""
+    """Whether the second token changes the first one's logits. This is for models whose masks we cannot read."""
     one, other = (_forward(model, [1, second], DynamicCache())[0].nan_to_num(0, 0, 0) for second in (2, 3))
     return bool((one - other).abs().max() > 8 * torch.finfo(model.dtype).eps * one.abs().max())
 
@@ -127,7 +127,7 @@ def _rope_limit(config: Any) -> int | None:
     limits = []
     for rope in (parameters, *(value for value in parameters.values() if isinstance(value, dict))):
         if "dynamic" in str(rope.get("rope_type")):
-            # One short of the threshold, since at exactly that length it keeps whatever the last call left.
+            # At exactly the threshold, the model keeps the frequencies of its previous call, so stop one short.
             limits.append(config.max_position_embeddings - 1)
         elif rope.get("rope_type") == "longrope" or "long_mscale" in rope:
             limits.append(rope["original_max_position_embeddings"])
@@ -135,18 +135,18 @@ def _rope_limit(config: Any) -> int | None:
 
 
 class _ThinLinears(TorchFunctionMode):
-    """Multiplies by one column of each weight. The probe needs shapes and calls, and need not read the whole model."""
+    """Makes linear layers use one column of their weight. The probe needs only shapes, so it reads few weights."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         plain = func is torch.nn.functional.linear and len(args) > 1 and type(args[1]) is torch.nn.Parameter
-        # Only for the probe's one token: a table that a model works out on its first call may be kept.
+        # Larger inputs are computed in full, since they may be tables that the model keeps for later calls.
         if plain and args[0].numel() == args[0].shape[-1]:
             return args[0][..., :1] * args[1][:, 0]
         return func(*args, **(kwargs or {}))
 
 
 class _Probe(DynamicCache):
-    """Sees whether each layer passes attention exactly what the cache returned, under a plain causal mask."""
+    """A cache that checks whether each layer passes its stored KV to attention unchanged, under a causal mask."""
 
     def __init__(self, windows: tuple[int | None, ...]) -> None:
         super().__init__()
@@ -183,6 +183,7 @@ class _Probe(DynamicCache):
         return output
 
     def verdict(self) -> str | None:
+        """Why the model's attention cannot be replaced, or ``None`` if it can."""
         once_each = self._attended == list(range(len(self._windows)))
         return self._objection or (None if once_each else "it does not call transformers' attention once a layer")
 

@@ -13,7 +13,7 @@ INTERVAL = 1.0  # seconds between readings, and the longest wait for one
 
 
 class GpuMonitor:
-    """Reads on a thread of its own, so that a report never waits for the driver.
+    """Polls NVML on a thread of its own, so that a report never waits for the driver.
 
     ``latest`` is ``None`` where nothing is being read, and empty while NVML gives nothing for this card.
     """
@@ -34,7 +34,7 @@ class GpuMonitor:
 
 
 def _uuids(device: torch.device) -> tuple[str, ...]:
-    """What NVML may call the device. Its index is no guide: CUDA_VISIBLE_DEVICES renumbers cards, and NVML does not."""
+    """The names that NVML may have for the device. The index is of no use, as CUDA_VISIBLE_DEVICES changes it."""
     if device.type == "cuda":
         with suppress(Exception):
             uuid = torch.cuda.get_device_properties(device).uuid
@@ -43,7 +43,7 @@ def _uuids(device: torch.device) -> tuple[str, ...]:
 
 
 def _keep_reading(owner: "weakref.ref[GpuMonitor]", stopped: threading.Event, uuids: tuple[str, ...]) -> None:
-    """``owner`` is weak, so that this also ends when an engine is dropped unclosed."""
+    """The polling loop. ``owner`` is a weak reference, so the loop also ends if an engine is never closed."""
     reader = GpuReader()
     while not stopped.is_set():
         readings = {}

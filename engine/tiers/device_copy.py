@@ -1,4 +1,4 @@
-"""Copies between the host and the device: all that differs on CUDA."""
+"""Copies between the host and the device. This is where the engine's memory handling differs on CUDA."""
 
 from collections.abc import Callable, Iterable
 from typing import Protocol
@@ -20,6 +20,8 @@ class Completion(Protocol):
 
 
 class _Finished:
+    """A copy that has already ended."""
+
     def query(self) -> bool:
         return True
 
@@ -28,7 +30,7 @@ class _Finished:
 
 
 class DeviceCopier:
-    """Plain copies, finished when ``copy`` returns."""
+    """Makes plain copies, which have ended when ``copy`` returns."""
 
     asynchronous = False
 
@@ -37,7 +39,7 @@ class DeviceCopier:
         return None
 
     def copy(self, pairs: Copies) -> Completion:
-        """Start copying each (target, source). Until the completion, the caller leaves both alone."""
+        """Start copying each (target, source). The caller must not touch either until the copy has ended."""
         for target, source in pairs:
             target.copy_(source)
         return _Finished()
@@ -47,7 +49,7 @@ class DeviceCopier:
 
 
 class CudaCopier(DeviceCopier):
-    """Copies on a stream of their own, beside the computation."""
+    """Makes copies on a CUDA stream of their own, so that they overlap with the computation."""
 
     asynchronous = True
 
@@ -59,7 +61,7 @@ class CudaCopier(DeviceCopier):
         # pin_memory=True would round the size up to a power of two, and so past the budget.
         runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
         try:
-            with torch.cuda.device(self._device):  # Else it would open a context on the first card.
+            with torch.cuda.device(self._device):  # Otherwise CUDA would open a context on the first card.
                 torch.cuda.check_error(runtime.cudaHostRegister(slab.data_ptr(), slab.nbytes, 0))
         except RuntimeError as error:
             raise BudgetError(f"cannot pin {format_size(slab.nbytes)} of RAM ({error}): lower host_budget") from None
