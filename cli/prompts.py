@@ -17,9 +17,9 @@ def read_prompts(path: Path) -> list[str]:
     name = "standard input" if str(path) == "-" else str(path)
     if path.suffix.lower() in _TABLE_SUFFIXES:
         raise ValueError(f"{name} is a table: save the prompts as text, one a line, or as JSON Lines")
-    text = decode_text(sys.stdin.buffer.read()) if str(path) == "-" else read_text(path)
-    # Files joined with cat keep each one's byte order mark, and DOS tools end a file with Ctrl-Z.
-    lines = [line.strip("\ufeff") for line in text.rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n").split("\n")]
+    text = decode_text(sys.stdin.buffer.read(), newline=None) if str(path) == "-" else read_text(path)
+    # Files joined with cat keep each one's byte order mark, and Windows' copy command ends them with Ctrl-Z.
+    lines = [line.strip("\ufeff") for line in text.rstrip("\x1a").split("\n")]
     if number := next((number for number, line in enumerate(lines, 1) if "\0" in line), None):
         raise ValueError(f"{name}, line {number}, is not text: save it as UTF-8")
     text = "\n".join(lines)

@@ -1,35 +1,34 @@
-"""Text as editors and shells really save it."""
+"""Reading users' text files and request bodies."""
 
-import codecs
+import io
+import json
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
 
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+if TYPE_CHECKING:
+    import gzip
 
 
-def encoding_of(start: bytes) -> str:
-    """The codec that reads text beginning with ``start``, and drops its byte order mark."""
-    return next((codec for mark, codec in _MARKS if start.startswith(mark)), "utf-8-sig")
+def open_text(
+    stream: "io.BufferedReader[Any] | gzip.GzipFile", errors: str = "strict", newline: str | None = None
+) -> TextIO:
+    """A stream of UTF-8, UTF-16 or UTF-32 as text, without its byte order mark. All of kvgauge decodes text here."""
+    return io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors, newline)
 
 
-def decode_text(data: bytes) -> str:
-    """``data`` as text. Raises ``ValueError``, saying what to do, if it is in no Unicode encoding."""
+def decode_text(data: bytes, errors: str = "strict", newline: str | None = "") -> str:
+    """``data`` as text. Raises ``ValueError``, with the line and the fix, if it is not Unicode."""
     try:
-        return data.decode(encoding_of(data))
+        return open_text(io.BufferedReader(io.BytesIO(data)), errors, newline).read()
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} is not UTF-8 text: save it as UTF-8") from None
 
 
 def read_text(path: Path) -> str:
     """A user's file, with ``\\n`` line ends. Raises ``ValueError``, naming the file, if it cannot be read."""
     try:
-        return decode_text(path.read_bytes()).replace("\r\n", "\n").replace("\r", "\n")
+        return decode_text(path.read_bytes(), newline=None)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:

@@ -19,6 +19,8 @@ _Size = Annotated[int, Meta(gt=0, le=2**32)]
 
 
 class _Config(Struct):
+    """The fields of ``config.json`` that the size depends on, under the names that model families use."""
+
     num_hidden_layers: _Size | None = None
     num_attention_heads: _Size | None = None
     num_key_value_heads: _Size | None = None

@@ -1,11 +1,10 @@
 """The wire format: one report as JSON or MessagePack."""
 
-import codecs
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from ..common.files import decode_text, encoding_of
+from ..common.files import decode_text
 from .errors import ReportError, ReportTooLargeError
 from .layers import fold_layers
 from .lenient_decode import LenientDecoder, check_row_count
@@ -73,9 +72,8 @@ def _plain_number(value: Any) -> Any:
 
 
 def _as_utf8(body: bytes) -> bytes:
-    if encoding_of(body) == "utf-8-sig":
-        return body.removeprefix(codecs.BOM_UTF8)
-    return decode_text(body).encode()
+    """Invalid bytes pass through unchanged, since they do no harm under a key that is ignored."""
+    return decode_text(body, "surrogateescape").encode(errors="surrogateescape")
 
 
 def _unparseable(body: bytes, format: Format, error: Exception) -> str:

@@ -12,12 +12,14 @@ from typing import IO, Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from ...common.files import encoding_of
+from ...common.files import open_text
 
 MAX_LINE = 64 * 2**20
 
 
 class _Request(Struct):
+    """One line of a trace. Each hash id stands for one block of the prompt."""
+
     input_length: Annotated[int, Meta(ge=0, le=2**53)]
     hash_ids: list[int | str]
 
@@ -30,7 +32,7 @@ def read_trace(path: Path, block_tokens: int) -> Iterator[tuple[list[int | str],
         with _open(path) as file:
             while line := file.readline(MAX_LINE):
                 number += 1
-                # A byte order mark is left in the middle of a file by joining two.
+                # Joining two files leaves a byte order mark in the middle.
                 if line := line.strip().lstrip("\ufeff"):
                     request = decode(line)
                     _check(request, block_tokens)
@@ -53,12 +55,12 @@ def read_trace(path: Path, block_tokens: int) -> Iterator[tuple[list[int | str],
 def _open(path: Path) -> Iterator[IO[str]]:
     with io.BufferedReader(io.FileIO(sys.stdin.fileno() if str(path) == "-" else path)) as raw:
         file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-        # Bytes that are not text are let through, so that the line they are on gets the blame.
-        yield io.TextIOWrapper(file, encoding_of(file.peek(4)), errors="surrogateescape")
+        # Invalid bytes are let through here, so that the error names the line that they are on.
+        yield open_text(file, errors="surrogateescape")
 
 
 def _check(request: _Request, block_tokens: int) -> None:
-    """With the wrong block size, every figure in tokens would be wrong without a sign."""
+    """Refuse a wrong block size, which would silently make every figure in tokens wrong."""
     blocks, length = len(request.hash_ids), request.input_length
     if not length // block_tokens <= blocks <= -(-length // block_tokens):
         raise ValueError(

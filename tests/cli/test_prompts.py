@@ -44,7 +44,7 @@ def test_json_keeps_a_prompt_exactly(tmp_path):
     [
         ("p.txt", b" \n\n", "p.txt has no prompts"),
         ("p.txt", TEXT.encode("cp1252"), "line 1 is not UTF-8"),
-        ("p.txt", "one\ntwo".encode("utf-16-le"), "line 1, is not text"),
+        ("p.txt", b"one\n\0\0\0\0", "line 2, is not text"),
         ("p.csv", b"id,prompt\n1,hello\n", "is a table"),
         ("p.jsonl", b'"one"\n{"prompt": "tw', "line 2, is not JSON"),
         ("p.jsonl", b'"one"\n\n{"text": "two"}', 'line 3: a prompt must be a string, or an object .* "prompt"'),
