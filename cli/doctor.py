@@ -9,22 +9,23 @@ import click
 import msgspec
 
 from ..collectors.diagnosis import Diagnosis
-from ..reports.signals import SIGNALS
-from ..reports.types import Signal
+from ..collectors.signals import SIGNALS
 from .options import FILE, POSITIVE_DURATION, flag
 
 
 @click.command(short_help="Say what an engine or a sidecar reports, and what is missing.")
 @click.argument("target", metavar="URL_OR_FILE")
 @flag("--json", "as_json", is_flag=True, help="Print JSON.")
-@flag("--require", type=click.Choice(SIGNALS), multiple=True, help="Exit with 1 if a source lacks this. Repeatable.")
+@flag(
+    "--require", type=click.Choice(list(SIGNALS)), multiple=True, help="Exit with 1 if a source lacks this. Repeatable."
+)
 @flag("--token-file", type=FILE, metavar="FILE", help="A file with a bearer token.")
 @flag("--ca-file", type=FILE, metavar="FILE", help="The CA that signed the server's certificate.")
 @flag("--timeout", type=POSITIVE_DURATION, default="10s", help="How long the server may take.")
 def doctor(
     target: str,
     as_json: bool,
-    require: tuple[Signal, ...],
+    require: tuple[str, ...],
     token_file: Path | None,
     ca_file: Path | None,
     timeout: float,
@@ -59,7 +60,7 @@ def doctor(
         raise click.ClickException(f"required, but absent: {'; '.join(unmet)}")
 
 
-def _unmet(found: list[Diagnosis], require: tuple[Signal, ...]) -> list[str]:
+def _unmet(found: list[Diagnosis], require: tuple[str, ...]) -> list[str]:
     if not found:
         return [f"{signal} (there is no source)" for signal in require]
     return [

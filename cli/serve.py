@@ -1,7 +1,5 @@
-"""``kvgauge serve``."""
+"""The ``kvgauge serve`` command, which runs the sidecar."""
 
-import importlib
-import os
 import re
 import signal
 import sys
@@ -25,7 +23,6 @@ def _named(kind: str, parse: Callable[[str], object]) -> click.ParamType[Any]:
 
 
 def _url(text: str) -> object:
-    _import_aiohttp()
     from ..exporter.sources.fetch import parse_url
 
     return parse_url(text)
@@ -40,23 +37,11 @@ def _endpoint(text: str) -> str:
 
 def _peer(text: str) -> str:
     if text.startswith("tcp://*"):
-        raise ValueError("* is for the engine's side; give the engine's address, like tcp://127.0.0.1:5557")
+        raise ValueError("* is for the upstream's side; give the upstream's address, like tcp://127.0.0.1:5557")
     return _endpoint(text)
 
 
 _PEER = _named("endpoint", _peer)
-
-
-def _import_aiohttp() -> None:
-    """On import it would read the system's certificates twice, in a sixth of the start-up time. Fetches load them."""
-    before = os.environ.get("SSL_CERT_FILE")
-    os.environ["SSL_CERT_FILE"] = os.devnull
-    try:
-        importlib.import_module("aiohttp")
-    finally:
-        del os.environ["SSL_CERT_FILE"]
-        if before is not None:
-            os.environ["SSL_CERT_FILE"] = before
 
 
 @click.command(short_help="Run the sidecar.")
@@ -106,7 +91,7 @@ def _import_aiohttp() -> None:
     "--upstream",
     type=_named("url", _url),
     multiple=True,
-    help="An engine's metrics page, read at each scrape. The engine is detected; NAME becomes the source. Repeatable.",
+    help="The metrics page of vLLM, SGLang or the like, read at each scrape. NAME becomes the source. Repeatable.",
 )
 @flag("--upstream.timeout", type=POSITIVE_DURATION, default="3s", help="How long an upstream may take over its page.")
 @flag("--upstream.max-size", type=POSITIVE_SIZE, default="16MiB", help="The largest page, also once decompressed.")
@@ -132,20 +117,20 @@ def _import_aiohttp() -> None:
     "--events.bind",
     type=_named("endpoint", _endpoint),
     multiple=True,
-    help="The same for an engine that connects, as it does to tcp://127.0.0.1:PORT. Repeatable.",
+    help="The same for an upstream that connects to us, as it does to tcp://127.0.0.1:PORT. Repeatable.",
 )
 @flag(
     "--events.replay",
     type=_PEER,
     multiple=True,
-    help="The engine's replay socket, to catch up after a late start or a gap. Repeatable.",
+    help="The upstream's replay socket, to catch up after a late start or a gap. Repeatable.",
 )
 @flag(
     "--events.max-blocks",
     type=click.IntRange(min=1),
     default=1_000_000,
     metavar="COUNT",
-    help="The most blocks to track, cached and evicted, over all engines. Each takes up to 200 bytes.",
+    help="The most blocks to track, cached and evicted, over all upstreams. Each takes up to 200 bytes.",
 )
 @flag("--collector.layers/--no-collector.layers", default=True, show_default="on", help="Export each layer's series.")
 @flag("--collector.nvml/--no-collector.nvml", default=True, show_default="on", help="Export GPU readings.")
@@ -157,14 +142,14 @@ def _import_aiohttp() -> None:
 )
 @flag("--log.format", type=click.Choice(["logfmt", "json"]), default="logfmt", help="How to write log lines.")
 def serve(log_level: str, log_format: str, **settings: Any) -> None:
-    """Run the sidecar: take reports, read engines, and serve Prometheus."""
-    # Until the sidecar runs. A container's first process ignores a signal that it has no handler for.
+    """Run the sidecar: take reports, read upstreams, and serve Prometheus."""
+    # A container's first process ignores SIGTERM without a handler. This one serves until the sidecar sets its own.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     import asyncio
 
-    _import_aiohttp()
-    from ..exporter.app import Settings, Sidecar
+    from ..exporter.app import Sidecar
     from ..exporter.logs import configure_logging
+    from ..exporter.settings import Settings
 
     configure_logging(log_level, log_format)
     try:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..reports import CacheResidencyReport, ForecastReport, PrefixCacheReport, Report, ScheduleMetrics, TierReport
-from ..reports.signals import SIGNALS
 from ..reports.tiers import HitTier, Tier
-from ..reports.types import MAX_NAME_LENGTH, Reason, Signal
+from ..reports.types import MAX_NAME_LENGTH, Reason
 from .page import Page, PageError
+from .signals import SIGNALS
 from .snapshot import MisleadingFigure
 
 MAX_REPLICAS = 256
@@ -51,9 +51,9 @@ class Reading:
     # Whether the model has several kinds of cache, which evict apart.
     hybrid: bool = False
     # Why a signal would be absent, and the fix. Any other that is absent is "unsupported".
-    absent: dict[Signal, tuple[Reason, str | None]] = field(default_factory=dict)
+    absent: dict[str, tuple[Reason, str | None]] = field(default_factory=dict)
     # The signals that another reading of the same page answers for.
-    elsewhere: tuple[Signal, ...] = ()
+    elsewhere: tuple[str, ...] = ()
     misleading: list[MisleadingFigure] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -78,19 +78,18 @@ class Reading:
         model, dp_rank, version = (
             name[:MAX_NAME_LENGTH] if name else None for name in (self.model, self.dp_rank, self.version)
         )
-        return Report(
-            source=source,
-            model=model,
-            dp_rank=dp_rank,
-            backend=backend,
-            version=version,
-            schedule=self.schedule,
-            residency=self.residency,
-            tiers={name: tier for name, tier in self.tiers.items() if tier != TierReport()},
-            prefix_cache=self.prefix_cache,
-            forecast=self.forecast,
-            absent={signal: self.absent.get(signal, _UNSUPPORTED)[0] for signal in SIGNALS if signal != "gpu"},
-        )
+        # Every attribute that is named like a part of the report is that part.
+        parts = {name: part for name, part in vars(self).items() if name in Report.__struct_fields__}
+        parts |= {
+            "source": source,
+            "model": model,
+            "dp_rank": dp_rank,
+            "backend": backend,
+            "version": version,
+            "tiers": {name: tier for name, tier in self.tiers.items() if tier != TierReport()},
+            "absent": {name: self.absent.get(name, _UNSUPPORTED)[0] for name in SIGNALS if SIGNALS[name].per_source},
+        }
+        return Report(**parts)
 
 
 @dataclass(frozen=True)

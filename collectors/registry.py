@@ -10,12 +10,14 @@ from prometheus_client import Metric as Family
 from prometheus_client.registry import Collector
 
 from ..common.log_throttle import RecurringWarnings
-from ..reports import Report, decode, encode
+from ..reports import Report, encode
 from ..reports.reporter import default_source
 from .metrics.render import by_metric
-from .metrics.samples import COLLECTORS
+from .metrics.samples import COLLECTORS, LayerSamples, Sample
 from .metrics.table import REPORT_METRICS
-from .snapshot import LayerSamples, Metric, Sample, Snapshot, Source
+from .rows import Metric
+from .signals import decode_report
+from .snapshot import Snapshot, Source
 
 log = logging.getLogger("kvgauge.collector")
 
@@ -62,7 +64,7 @@ class _ReportFunction:
             report = self._function()
             named = replace(report, source=self._source or report.source or default_source())
             # Through the wire format, so that ranges are checked and rows folded exactly as for a pushed report.
-            report, warnings = decode(encode(named, "msgpack"), "msgpack")
+            report, warnings = decode_report(encode(named, "msgpack"), "msgpack")
         except Exception as error:
             self._failures.warn(type(error), "the report function failed, so its source reads down: %r", error)
             return self._last.gone_down("invalid")

@@ -4,10 +4,12 @@ from typing import Any
 
 import msgspec
 
-from ..reports import ReportError, decode
+from ..reports import ReportError
 from ..reports.types import Reason
-from .metrics.table import BUILD_INFO, GPU_ROWS, SIGNAL_ABSENT, SOURCE_INFO, SOURCE_ROWS, SOURCE_UP, Row
+from .metrics.table import BUILD_INFO, GPU_ROWS, SIGNAL_ABSENT, SOURCE_INFO, SOURCE_ROWS, SOURCE_UP
 from .page import Page, PageError, parse_page
+from .rows import Row
+from .signals import decode_report
 from .snapshot import Snapshot, Source
 
 _ROWS = [row for row in SOURCE_ROWS if row.metric.type != "histogram"]
@@ -47,11 +49,11 @@ def read_sidecar_page(text: str) -> Snapshot:
     try:
         sources = []
         for identity, fields in reports.items():
-            report = decode(msgspec.json.encode(fields)).report
+            report = decode_report(msgspec.json.encode(fields)).report
             reasons: list[Reason] = [*(report.absent or {}).values(), "not_reported"]
             down = None if identity in up else reasons[0]
             sources.append(Source(report, down=down))
-        return Snapshot(sources, decode(msgspec.json.encode(cards)).report.gpus or "not_reported")
+        return Snapshot(sources, decode_report(msgspec.json.encode(cards)).report.gpus or "not_reported")
     except ReportError as error:
         raise PageError(f"it is not as a sidecar writes it ({error})") from None
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from msgspec.structs import asdict
 
-from ..reports import decode, encode
-from ..reports.signals import SIGNALS
+from ..reports import encode
 from ..reports.types import Reason
 from .adapter import Adapter, HitCount, Reading
 from .adapters import ADAPTERS
 from .page import Page, PageError, parse_page
+from .signals import SIGNALS, decode_report
 from .snapshot import Advice, Source
 
 START_TIME = "process_start_time_seconds"
@@ -120,11 +120,11 @@ class PageHistory:
 
     def _source(self, reading: Reading, backend: str, now: float | None) -> Source:
         # Through the wire format, so that a NaN or a share of 1.7 is absent as invalid, exactly as in a pushed report.
-        report, problems = decode(encode(reading.report(self._name, backend), "msgpack"), "msgpack")
+        report, problems = decode_report(encode(reading.report(self._name, backend), "msgpack"), "msgpack")
+        # An adapter's fix is for its own reason, which an invalid value may have replaced.
+        final_reasons = (report.absent or {}).items()
         fixes = {
-            signal: fix
-            for signal, (reason, fix) in reading.absent.items()
-            if fix and (report.absent or {})[signal] == reason
+            signal: fix for signal, (reason, fix) in reading.absent.items() if fix and (signal, reason) in final_reasons
         }
         advice = Advice(fixes, tuple(reading.misleading), (*reading.warnings, *problems))
         return Source(report, now, None, advice, tuple(signal for signal in SIGNALS if signal not in reading.elsewhere))

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from ..reports.layers import RESIDENCY_TIERS
 from .panels import BYTE_RATE, BYTES, COUNT, RATE, RATIO, Column, Panel, build, graph, listing, number
 from .promql import ratio, total
 from .scopes import GRAPH, NOW
 
 _GRAPH, _NOW = (replace(scope, matchers=(*scope.matchers, 'layer=~"$layer"')) for scope in (GRAPH, NOW))
-_TIERS = ("device", "host", "disk")
 # Layer 3 of one model has nothing to do with layer 3 of another.
 _EACH = "model, layer"
 _LEGEND = "{{model}} {{layer}}"
@@ -69,8 +69,8 @@ def layers() -> str:
     placement = _table(
         "Where each layer lives",
         "How much of each layer is in each tier? Sliding-window layers stay small.",
-        *(_column(tier, BYTES, "tier_bytes", f'tier="{tier}"') for tier in _TIERS),
-        *(_column(f"{tier} blocks", COUNT, "tier_blocks", f'tier="{tier}"') for tier in _TIERS),
+        *(_column(tier, BYTES, "tier_bytes", f'tier="{tier}"') for tier in RESIDENCY_TIERS),
+        *(_column(f"{tier} blocks", COUNT, "tier_blocks", f'tier="{tier}"') for tier in RESIDENCY_TIERS),
         _column("tokens", COUNT, "logical_tokens"),
         _column("sealed", COUNT, "sealed_blocks"),
         _column("protected", COUNT, "protected_blocks"),

@@ -11,6 +11,7 @@ from grafana_foundation_sdk.models import common as options
 from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
+from ..reports.tiers import HIT_TIERS
 from .scopes import SOURCES, TARGETS
 
 Panel = stat.Panel | timeseries.Panel | table.Panel
@@ -22,7 +23,7 @@ RATIO, BYTES, BYTE_RATE, COUNT, RATE, SECONDS = "percentunit", "bytes", "binBps"
 _TAG = "kvgauge"
 _WIDTH, _HEIGHT = 24, 9
 _DATA_SOURCE = options.DataSourceRef(type_val="prometheus", uid="${datasource}")
-_TIER_COLORS = {"device": "blue", "host": "green", "disk": "orange", "remote": "purple", "unknown": "yellow"}
+_TIER_COLORS = dict(zip(HIT_TIERS, ("blue", "green", "orange", "purple", "yellow"), strict=True))
 # Pods' names differ at their ends, which a column of the usual width cuts off.
 _COLUMN_PIXELS = {"pod": 340, "dp_rank": 100, "up": 80}
 

@@ -1,13 +1,10 @@
-"""The sidecar, put together and run until it is told to stop."""
+"""Putting the sidecar together, and running it until it is told to stop."""
 
 import asyncio
 import contextlib
 import gc
 import logging
 import signal
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ..collectors.metrics.samples import COLLECTORS
@@ -20,36 +17,22 @@ from .http.auth import WebAuth
 from .http.listener import Listener
 from .routes.metrics import collect_process, own_version
 from .routes.push import PushRoutes
-from .routes.web import WebRoutes
+from .routes.web import PROBES, WebRoutes
+from .settings import Settings
 from .sources.pushed import PushedReports
 from .sources.single_flight import SingleFlight
-from .sources.targets import TargetSet, UpstreamSettings
+from .sources.targets import TargetSet
 
 NVML_WAIT = 0.6
 
 log = logging.getLogger("kvgauge")
 
 
-@dataclass(frozen=True)
-class Settings(UpstreamSettings):
-    """The flags of ``kvgauge serve``, which has their defaults and their meaning."""
-
-    web_listen_address: Sequence[str]
-    web_telemetry_path: str
-    web_config_file: Path | None
-    web_shutdown_wait: float
-    push_listen_address: str
-    push_ttl: float
-    push_expect: Sequence[str]
-    push_max_sources: int
-    push_max_body_size: int
-    push_token_file: Path | None
-    collector_layers: bool
-    collector_nvml: bool
-
-
 class Sidecar:
-    """Raises ``ValueError``, with a message for the user, if a setting is wrong or an address cannot be bound."""
+    """The process behind ``kvgauge serve``: its two listeners and its sources.
+
+    The constructor raises ``ValueError``, with a message for the user, if a setting is wrong or an address is taken.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -59,7 +42,7 @@ class Sidecar:
         self._targets = TargetSet(settings)
         self._store = PushedReports(settings.push_ttl, settings.push_max_sources, settings.push_expect)
         self._push = PushRoutes(self._store, settings.push_max_body_size, upstreams, settings.push_token_file)
-        self._auth = WebAuth(settings.web_config_file)
+        self._auth = WebAuth(settings.web_config_file, open_paths=PROBES)
         self._gpus = GpuReader()
         self._gpu_reading: SingleFlight[dict[str, dict[str, Any]]] = SingleFlight()
 
@@ -86,16 +69,16 @@ class Sidecar:
 
     async def run(self) -> None:
         """Serve until SIGTERM or SIGINT."""
-        gc.freeze()  # A full collection stops every thread; it need not walk the imported modules each time.
+        gc.freeze()  # Garbage collection stops every thread, so spare it from walking the imported modules.
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        pages = self._web.application()
-        pages.middlewares.append(self._auth.guard)
+        web_app = self._web.application()
+        web_app.middlewares.append(self._auth.guard)
         with self._bound:
             async with (
                 self._targets.running(),
-                Listener(pages, self._auth.tls).serving(self._web_sockets),
+                Listener(web_app, self._auth.tls).serving(self._web_sockets),
                 Listener(self._push.application()).serving([self._push_socket]),
             ):
                 self._announce()
@@ -120,7 +103,7 @@ class Sidecar:
             return
         log.info("stopping after the next scrape, or in %gs", limit)
         self._store.keep_finals()
-        waits = [asyncio.create_task(self._web.next_scrape()), asyncio.create_task(stop.wait())]
+        waits = [asyncio.create_task(self._web.metrics.next_scrape()), asyncio.create_task(stop.wait())]
         await asyncio.wait(waits, timeout=limit, return_when=asyncio.FIRST_COMPLETED)
         for wait in waits:
             wait.cancel()

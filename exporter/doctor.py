@@ -13,7 +13,7 @@ from ..collectors.sidecar_page import is_sidecar, read_sidecar_page
 from ..collectors.snapshot import Snapshot
 from ..collectors.upstream import PageHistory, parse
 from ..common.files import read_text
-from .routes.web import STATUS_API
+from .routes.status import STATUS_API
 from .sources.fetch import FetchedBody, FetchError, UpstreamClient, open_session, without_secrets
 from .sources.target import Target, parse_body
 

@@ -1,6 +1,8 @@
 """The wire format: one report as JSON or MessagePack."""
 
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, Literal, NamedTuple, cast
 
 import msgspec
 
@@ -8,8 +10,8 @@ from ..common.files import decode_text
 from .errors import ReportError, ReportTooLargeError
 from .layers import fold_layers
 from .lenient_decode import LenientDecoder, check_row_count
-from .signals import signal_of
-from .types import Report
+from .tiers import TIERS
+from .types import Report, SignalName
 
 MAX_GPUS = 128
 
@@ -17,7 +19,25 @@ Format = Literal["json", "msgpack"]
 CONTENT_TYPES: dict[Format, str] = {"json": "application/json", "msgpack": "application/msgpack"}
 
 
+# The signals of wire format 1, and the values that make each of them invalid by being out of range. These let a sender
+# decode a report without the collectors. The sidecar passes its own signals instead, so a new one needs no line here.
+FORMAT_SIGNALS: dict[str, Sequence[str]] = {
+    "usage": ["schedule.cache_usage"],
+    "capacity": ["tiers.*.capacity_*"],
+    "residency": [
+        "tiers.*.resident_ratio",
+        "residency.current_*_bytes",
+        *(f"residency.{tier}_blocks" for tier in TIERS),
+    ],
+    "prefix_hits": ["prefix_cache.query_tokens", "prefix_cache.hit_tokens.*"],
+    "forecast": ["forecast.*"],
+    "gpu": ["gpus.*.memory_*_bytes", "gpus.*.utilization_ratio"],
+}
+
+
 class Decoded(NamedTuple):
+    """A decoded report, and a warning for each value that was left out of it."""
+
     report: Report
     warnings: list[str]
 
@@ -30,15 +50,20 @@ def encode(report: Report, format: Format = "json") -> bytes:
 
 
 def decode(body: bytes, format: Format = "json") -> Decoded:
-    """The report in ``body``, less any value that is out of range or unknown; the warnings name those.
+    """The report in ``body``, without any value that is out of range or unknown. The warnings name those values.
 
     Raises ``ReportError`` if the report cannot be taken at all.
     """
+    return decode_with_signals(body, format, FORMAT_SIGNALS)
+
+
+def decode_with_signals(body: bytes, format: Format, signals: Mapping[str, Sequence[str]]) -> Decoded:
+    """``decode``, given the name of each signal and the patterns of its report paths."""
     if body.startswith(b"\x1f\x8b"):
         raise ReportError("the body is gzip: send it with Content-Encoding: gzip")
     if format == "msgpack" and body.startswith(b"{"):
         raise ReportError("the body is not MessagePack; if it is JSON, send it as application/json")
-    decoder = LenientDecoder(msgspec.json.Decoder if format == "json" else msgspec.msgpack.Decoder)
+    decoder = LenientDecoder(msgspec.json.Decoder if format == "json" else msgspec.msgpack.Decoder, signals)
     try:
         report = decoder.read(_as_utf8(body) if format == "json" else body)
     except ReportError:
@@ -59,13 +84,14 @@ def decode(body: bytes, format: Format = "json") -> Decoded:
     if report.residency and report.residency.per_layer:
         _check_rows(report.residency.per_layer)
         fold_layers(report.residency)
-    for signal in filter(None, map(signal_of, decoder.invalid_paths)):
-        report.absent = {**(report.absent or {}), signal: "invalid"}
+    for signal, patterns in signals.items():
+        if any(fnmatchcase(path, pattern) for path in decoder.invalid_paths for pattern in patterns):
+            report.absent = {**(report.absent or {}), cast(SignalName, signal): "invalid"}
     return Decoded(report, decoder.warnings())
 
 
 def _plain_number(value: Any) -> Any:
-    """Engines count with NumPy and torch scalars as often as with ints."""
+    """Convert a NumPy or torch scalar, which senders use as often as they use ints."""
     if hasattr(value, "item"):
         return value.item()
     raise TypeError(f"a report cannot hold a {type(value).__name__}")

@@ -1,16 +1,18 @@
-"""Reading a report that may have faults, and keeping all that is sound.
+"""Decoding a report that may have bad values in it, and keeping all the good ones.
 
-Each part is first handed whole to msgspec's strict decoder, which is all that a clean report needs. Only a part that
-fails is opened, one level at a time, its children staying raw bytes. So a bad value costs little, and nothing under an
-unknown key is ever built in memory. A large part is always opened: its objects could take 40 times its size, so its
-keys and rows are counted first.
+Each part is first given whole to msgspec's strict decoder, which is all that a clean report needs. If that fails, the
+part is split into its children, which stay raw bytes, and each child is tried in the same way. So a bad value costs
+little, and nothing under an unknown key is ever built in memory.
+
+A large part is always split first. Its Python objects could take 40 times its size, so its keys and rows are counted
+before any are built.
 """
 
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Sized
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from collections.abc import Callable, Collection, Sized
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import msgspec
 from msgspec import Raw, Struct
@@ -27,6 +29,7 @@ from .types import (
     Ratio,
     Report,
     Seconds,
+    SignalName,
 )
 
 MAX_KEYS = 1024
@@ -53,12 +56,14 @@ class RustDuration(Struct, forbid_unknown_fields=True):
 
 
 class _Key(str):
-    """A key that msgspec hands to a hook, which can stop at too many before the rest are built."""
+    """A map key. msgspec calls our hook for each of these, which lets us stop as soon as there are too many."""
 
     __slots__ = ()
 
 
 class _RowShell(Struct, gc=False):
+    """A layer row with only its number, for counting rows without building them."""
+
     global_layer: Raw
 
 
@@ -78,7 +83,7 @@ def _decoder(make: Callable[..., Any], kind: Any) -> Any:
 @functools.cache
 def _fields(struct: type[Struct]) -> dict[str, Any]:
     """Each field's type, without its ``| None``."""
-    hints = get_type_hints(struct, include_extras=True)
+    hints = {field.name: field.type for field in msgspec.structs.fields(struct)}
     return {
         name: get_args(hint)[0] if get_origin(hint) in (Union, types.UnionType) else hint
         for name, hint in hints.items()
@@ -95,9 +100,10 @@ def _child(path: str, key: str) -> str:
 
 
 class LenientDecoder:
-    """One reading of one body."""
+    """Decodes one body, with a warning for all that it leaves out. ``signals`` are the keys allowed in ``absent``."""
 
-    def __init__(self, make_decoder: Callable[..., Any]) -> None:
+    def __init__(self, make_decoder: Callable[..., Any], signals: Collection[str]) -> None:
+        self._signals = signals
         self._make = make_decoder
         self._warnings: list[str] = []
         self._unlisted = 0
@@ -172,13 +178,14 @@ class LenientDecoder:
 
     def _mapping(self, raw: _Bytes, kind: Any, path: str) -> dict[str, Any]:
         key_kind, value_kind = get_args(kind)
+        known = self._signals if key_kind == SignalName else get_args(key_kind)
         values = {}
         warned = len(self._warnings) + self._unlisted
         for key, child in self._open(raw, path).items():
             if key_kind == Name:
                 self._check_name(key, _child(path, key))
-            elif key not in get_args(key_kind):
-                self._warn(_child(path, key), f"unknown key, ignored; known are {', '.join(get_args(key_kind))}")
+            elif key not in known:
+                self._warn(_child(path, key), f"unknown key, ignored; known are {', '.join(known)}")
                 continue
             if (value := self._read(child, value_kind, _child(path, key))) is not None:
                 values[key] = value

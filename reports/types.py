@@ -4,7 +4,7 @@ Every value is optional. ``None`` means "not reported", and never becomes a samp
 """
 
 import sys
-from typing import Annotated, Literal
+from typing import Annotated, Generic, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -14,15 +14,16 @@ MAX_COUNT = 2**64 - 1
 MAX_NAME_LENGTH = 256
 MAX_LAYER_ROWS = 128
 
-# msgspec's own bounds stop at 2^63 - 1; the decoder takes the rest of the range on its careful path.
+# msgspec's own bounds stop at 2^63 - 1; the lenient decoder accepts the rest of the range, up to MAX_COUNT.
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Ratio = Annotated[float, Meta(ge=0, le=1)]
 Seconds = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 
 Scale = Literal["0.25", "0.5", "1", "2", "4", "8"]
-Bound = Literal["1", "5", "15", "60", "300", "900", "3600", "14400", "86400"]
-Signal = Literal["usage", "capacity", "residency", "prefix_hits", "forecast", "gpu"]
+# The upper bounds, in seconds, of the buckets of block lifetimes.
+LifetimeBound = Literal["1", "5", "15", "60", "300", "900", "3600", "14400", "86400"]
+SignalName = Literal["usage", "capacity", "residency", "prefix_hits", "forecast", "gpu"]
 Reason = Literal[
     "not_reported",
     "unsupported",
@@ -37,7 +38,7 @@ Reason = Literal[
 
 
 class _Part(Struct, omit_defaults=True, forbid_unknown_fields=True, repr_omit_defaults=True):
-    pass
+    """The base of every part of a report."""
 
 
 class ScheduleMetrics(_Part, kw_only=True):
@@ -47,7 +48,7 @@ class ScheduleMetrics(_Part, kw_only=True):
     active_seqs: Count | None = None
     waiting_seqs: Count | None = None
     preemptions: Count | None = None
-    # Accepted and ignored: an allocator that always sends free_blocks=0 would read as full for ever.
+    # These are accepted and ignored, because an allocator that always sends free_blocks=0 would always read as full.
     total_blocks: Count | None = None
     free_blocks: Count | None = None
 
@@ -96,7 +97,7 @@ class CacheLayerResidencyReport(_Part):
 
 
 class CacheResidencyReport(CacheLayerResidencyStats, kw_only=True):
-    """Where the cache's blocks are and how they move: the totals of the layer figures, and those of no one layer."""
+    """Where the cache's blocks are and how they move: the layer figures summed, and figures that no layer has."""
 
     peak_device_bytes: Count | None = None
     peak_host_bytes: Count | None = None
@@ -123,12 +124,20 @@ class CacheResidencyReport(CacheLayerResidencyStats, kw_only=True):
     process_major_page_faults: Count | None = None
 
 
-class Histogram(_Part, kw_only=True):
-    """How many of ``count`` durations were at most each bound, and their sum."""
+_Bound = TypeVar("_Bound", bound=str)
+_Sum = TypeVar("_Sum", bound=float)
 
-    buckets: dict[Bound, Count] | None = None
+
+class HistogramOf(_Part, Generic[_Bound, _Sum], kw_only=True):
+    """The base of a report's histograms. Each subclass names its own bucket bounds, and the type of its sum."""
+
+    buckets: dict[_Bound, Count] | None = None
     count: Count | None = None
-    sum: Seconds | None = None
+    sum: _Sum | None = None
+
+
+class Histogram(HistogramOf[LifetimeBound, Seconds], kw_only=True):
+    """How many of ``count`` durations were at most each bound, and their sum."""
 
 
 class TierReport(_Part, kw_only=True):
@@ -186,4 +195,4 @@ class Report(_Part, kw_only=True):
     prefix_cache: PrefixCacheReport | None = None
     forecast: ForecastReport | None = None
     gpus: dict[Name, GpuReport] | None = None
-    absent: dict[Signal, Reason] | None = None
+    absent: dict[SignalName, Reason] | None = None

@@ -2,11 +2,11 @@
 
 import json
 
-from kvgauge.collectors.diagnosis import REASONS
 from kvgauge.collectors.metrics import table
 from kvgauge.collectors.metrics.render import render
 from kvgauge.collectors.metrics.samples import COLLECTORS
 from kvgauge.collectors.snapshot import Snapshot, Source
+from kvgauge.collectors.wording import REASONS
 from kvgauge.reports import decode, json_schema
 from tests.support.reports import full_report
 from tests.support.tools import ROOT

@@ -16,7 +16,7 @@ MAY_IMPORT = {
     "engine": {"common", "reports", "forecast"},
     "collectors": {"common", "reports", "forecast"},
     "exporter": {"common", "reports", "collectors"},
-    "dashboards": {"collectors"},
+    "dashboards": {"reports", "collectors"},
     "cli": {"common", "reports", "forecast", "engine", "collectors", "exporter"},
 }
 HEAVY = {"torch", "transformers", "safetensors", "xxhash", "numpy"}

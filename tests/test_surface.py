@@ -11,6 +11,7 @@ import msgspec
 from kvgauge.cli import main
 from kvgauge.collectors.diagnosis import Diagnosis
 from kvgauge.collectors.metrics import table
+from kvgauge.collectors.signals import SIGNALS
 from kvgauge.exporter.routes.push import PushRoutes
 from kvgauge.exporter.routes.web import WebRoutes
 from kvgauge.exporter.sources.pushed import PushedReports
@@ -111,7 +112,8 @@ def size_keys():
 def surface():
     wire = fields(msgspec.inspect.type_info(Report), "json report")
     diagnosis = fields(msgspec.inspect.type_info(Diagnosis), "json doctor.sources")
-    return {*metrics(), *flags(), *routes(), *wire, *diagnosis, *size_keys(), *python_names()}
+    signals = (f"json doctor.sources.signals key {name}" for name in SIGNALS)
+    return {*signals, *metrics(), *flags(), *routes(), *wire, *diagnosis, *size_keys(), *python_names()}
 
 
 def test_nothing_that_was_promised_is_gone_and_all_that_is_public_is_promised():

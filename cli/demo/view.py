@@ -11,8 +11,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from ...collectors.diagnosis import TIERS, hit_ratios, percent, tier_contents, value, values
+from ...collectors.figures import hit_ratios, value, values
+from ...collectors.wording import percent, tier_contents
 from ...reports import Report
+from ...reports.tiers import TIERS
 
 # Where the output is a file or a pipe, the table is printed this often instead.
 _LOG_EVERY = 30.0

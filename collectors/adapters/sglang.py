@@ -2,10 +2,10 @@
 
 from msgspec import Struct
 
-from ...reports.signals import SIGNALS
 from ...reports.tiers import HitTier
 from ..adapter import EVENTS_FIX, Adapter, Extra, Reading, replicas
 from ..page import Page, share
+from ..signals import SIGNALS
 from ._sglang_info import ServerInfo, prefix_cache_backend
 
 CAPACITY, PAGE_SIZE = "sglang_max_total_num_tokens", "sglang_page_size"

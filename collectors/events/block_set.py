@@ -6,9 +6,9 @@ from typing import get_args
 
 from ...reports import Histogram
 from ...reports.tiers import Tier
-from ...reports.types import Bound
+from ...reports.types import LifetimeBound
 
-_BOUNDS: tuple[Bound, ...] = get_args(Bound)
+_BOUNDS: tuple[LifetimeBound, ...] = get_args(LifetimeBound)
 _SECONDS = [float(bound) for bound in _BOUNDS]
 _MAX_LIFETIME = 10 * 365 * 86400
 _TIERS: dict[str, Tier] = {

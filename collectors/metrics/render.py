@@ -1,13 +1,17 @@
-"""Samples as Prometheus text or OpenMetrics. A property test holds this equal to prometheus-client's rendering."""
+"""Rendering samples as Prometheus text or OpenMetrics.
+
+This is written by hand because it is many times faster than prometheus-client. A property test checks that both agree.
+"""
 
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
-from ..snapshot import LayerSamples, Metric, Sample
+from ..rows import Metric
+from .samples import LayerSamples, Sample
 
 
 def by_metric(samples: Iterable[Sample | LayerSamples]) -> dict[Metric, list[Sample | LayerSamples]]:
-    """Both formats want a family's samples together."""
+    """Group samples by family, as both formats require."""
     families: dict[Metric, list[Sample | LayerSamples]] = {}
     for sample in samples:
         families.setdefault(sample.metric, []).append(sample)
@@ -23,9 +27,9 @@ def render(samples: Iterable[Sample | LayerSamples], openmetrics: bool) -> Itera
         for sample in members:
             labels = sample.identity.text + sample.labels.text
             if isinstance(sample, LayerSamples):
-                # One % fills in every layer's value; one replace then puts the long, shared start on every line.
+                # For speed, one % fills in all the values, and one replace gives every line its start.
                 start = b'%s{%s,layer="' % (name, labels[1:])
-                template = _layer_template(sample.layers, "a" if b"seconds" in name else "d")
+                template = _layer_template(sample.layers, "d" if sample.whole_numbers else "a")
                 lines.append((template % sample.values).replace(b"\0", start))
             elif labels:
                 lines.append(b"%s%s{%s} %a\n" % (name, sample.suffix.encode(), labels[1:], sample.value))
@@ -38,5 +42,5 @@ def render(samples: Iterable[Sample | LayerSamples], openmetrics: bool) -> Itera
 
 @lru_cache(maxsize=256)
 def _layer_template(layers: tuple[str, ...], conversion: str) -> bytes:
-    """Whole numbers, as all but a layer's seconds are, take a third less time through ``%d`` than through ``%a``."""
+    """A line for each layer, with a NUL where its start goes. ``%d`` takes a third less time than ``%a`` does."""
     return "".join(f'\0{layer}"}} %{conversion}\n' for layer in layers).encode()

@@ -1,16 +1,41 @@
-"""The collectors: each turns one aspect of a snapshot into samples. A value that is ``None`` gives none."""
+"""Samples, and the collectors that make them from a snapshot. A value that is ``None`` gives no sample."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from itertools import compress
+from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import astuple
 
-from ...reports import Histogram, Report
 from ...reports.layers import LAYER_FIELDS, NO_STATS
-from ...reports.paths import find
-from ..snapshot import NO_LABELS, Labels, LayerSamples, Metric, Sample, Snapshot, Source
+from ...reports.types import HistogramOf, Report
+from ..figures import buckets_of, find
+from ..rows import NO_LABELS, Labels, Metric
+from ..snapshot import Snapshot, Source
 from .table import GPU_ROWS, LAST_REPORT, LAYER_ROWS, SIGNAL_ABSENT, SOURCE_INFO, SOURCE_ROWS, SOURCE_UP
+
+
+class Sample(Struct, gc=False):
+    """One series' value. The labels come in two parts, so that each part is escaped once and then shared."""
+
+    metric: Metric
+    identity: Labels
+    labels: Labels
+    value: float
+    suffix: str = ""
+
+
+class LayerSamples(Struct, gc=False):
+    """One field's values for all layers of a source. A ``Sample`` for each would take most of a scrape's time."""
+
+    metric: Metric
+    identity: Labels
+    labels: Labels
+    layers: tuple[str, ...]
+    values: tuple[float, ...]
+    whole_numbers: bool
+
 
 Collector = Callable[[Snapshot], Iterable[Sample | LayerSamples]]
 
@@ -19,7 +44,7 @@ _LAYER_COLUMNS = [(row, LAYER_FIELDS.index(row.path[0])) for row in LAYER_ROWS]
 
 
 def collect_sources(snapshot: Snapshot) -> Iterator[Sample]:
-    """Who is up, what each is, and which signals each lacks."""
+    """Which sources are up, what each one is, and which signals it lacks."""
     ranks_of: dict[str | None, list[Source]] = {}
     for source in snapshot.sources:
         report = source.report
@@ -38,13 +63,13 @@ def collect_sources(snapshot: Snapshot) -> Iterator[Sample]:
 
 
 def collect_cache(snapshot: Snapshot) -> Iterator[Sample]:
-    """Every field of every report, but for layers and GPUs."""
+    """Every field of every report, except those of layers and GPUs."""
     for source in snapshot.sources:
         report, identity = source.report, source.identity
         for row in SOURCE_ROWS:
             for key, value in find(report, row.path):
                 labels = _keyed(row.key, key) if row.key else row.labels
-                if type(value) is Histogram:
+                if row.metric.type == "histogram":
                     yield from _histogram(row.metric, identity, labels, value)
                 else:
                     yield Sample(row.metric, identity, labels, value)
@@ -65,14 +90,14 @@ def collect_layers(snapshot: Snapshot) -> Iterator[LayerSamples]:
         for row, column in _LAYER_COLUMNS:
             values = columns[column]
             if None not in values:
-                yield LayerSamples(row.metric, source.identity, row.labels, layers, values)
+                yield LayerSamples(row.metric, source.identity, row.labels, layers, values, row.whole_numbers)
             elif any(known := [value is not None for value in values]):
                 kept_layers, kept_values = tuple(compress(layers, known)), tuple(compress(values, known))
-                yield LayerSamples(row.metric, source.identity, row.labels, kept_layers, kept_values)
+                yield LayerSamples(row.metric, source.identity, row.labels, kept_layers, kept_values, row.whole_numbers)
 
 
 def collect_gpus(snapshot: Snapshot) -> Iterator[Sample]:
-    """One series a card: the exporter's own reading, else the newest that was pushed."""
+    """One series for each card: the sidecar's own reading if it has one, and otherwise the newest that was pushed."""
     if snapshot.own_gpus == "disabled":
         return
     reports = [source.report for source in sorted(snapshot.sources, key=lambda source: source.reported_at or 0)]
@@ -93,17 +118,7 @@ def _bucket(labels: Labels, bound: float) -> Labels:
     return Labels(**labels.pairs, le=str(bound).replace("inf", "+Inf"))
 
 
-def buckets_of(histogram: Histogram) -> list[tuple[float, int]]:
-    """Empty for one that is partial or not cumulative, which would make the whole page invalid OpenMetrics."""
-    if histogram.count is None or histogram.sum is None:
-        return []
-    buckets = sorted((float(bound), count) for bound, count in (histogram.buckets or {}).items())
-    buckets.append((float("inf"), histogram.count))
-    counts = [count for _, count in buckets]
-    return buckets if counts == sorted(counts) else []
-
-
-def _histogram(metric: Metric, identity: Labels, labels: Labels, histogram: Histogram) -> Iterator[Sample]:
+def _histogram(metric: Metric, identity: Labels, labels: Labels, histogram: HistogramOf[Any, Any]) -> Iterator[Sample]:
     if histogram.sum is not None and (buckets := buckets_of(histogram)):
         for bound, count in buckets:
             yield Sample(metric, identity, _bucket(labels, bound), count, "_bucket")

@@ -6,6 +6,7 @@ import hmac
 import logging
 import os
 import ssl
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,7 +14,6 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from ...common.log_throttle import LogThrottle
-from ..routes.web import PROBES
 from .webconfig import WebConfig, load_web_config
 
 MAX_WAITING_PASSWORD_CHECKS = 16
@@ -22,14 +22,16 @@ log = logging.getLogger("kvgauge.access")
 
 
 class WebAuth:
-    def __init__(self, path: Path | None) -> None:
-        self._path = path
+    """Enforces the web config at ``path``, except on ``open_paths``. Without a file, it lets everyone in."""
+
+    def __init__(self, path: Path | None, open_paths: Collection[str]) -> None:
+        self._path, self._open_paths = path, open_paths
         self._config = load_web_config(path) if path else WebConfig()
         if path and not (self._config.tls or self._config.users):
             log.warning("%s sets neither TLS nor users, so the web listener is open to all", path)
         self._loaded = self._stamp()
         self._throttle = LogThrottle(log)
-        # bcrypt is slow on purpose. It gets one thread, and a password that passed is remembered by a keyed digest.
+        # bcrypt is slow on purpose. It gets one thread, and a correct password is remembered by a keyed digest.
         self._worker = ThreadPoolExecutor(1, "kvgauge-bcrypt")
         self._waiting = 0
         self._key = os.urandom(32)
@@ -40,8 +42,7 @@ class WebAuth:
 
     @web.middleware
     async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        # The kubelet has neither a password nor a certificate, and the probes tell nothing.
-        if request.path not in PROBES:
+        if request.path not in self._open_paths:
             config = self._current()
             if config.needs_client_certificate and not request.get_extra_info("peercert"):
                 raise web.HTTPForbidden(text="A client certificate is required.\n")
@@ -65,7 +66,7 @@ class WebAuth:
             return self._config
         try:
             config = load_web_config(self._path)
-            # A file caught halfway through being rewritten reads as empty, and must not open the door.
+            # A file caught halfway through being rewritten reads as empty, which must not let everyone in.
             for name in ("tls", "needs_client_certificate", "users"):
                 if getattr(self._config, name) and not getattr(config, name):
                     raise ValueError("turning TLS or authentication off takes a restart")

@@ -1,55 +1,64 @@
-"""One scrape: running the collectors, each failing alone, and encoding the page as the scraper asked."""
+"""The metrics page. If one collector fails, the others still give their samples."""
 
+import asyncio
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from functools import cache
 from importlib.metadata import version
 
-from ...collectors.metrics.samples import Collector
+from aiohttp import web
+
+from ...collectors.metrics.render import render
+from ...collectors.metrics.samples import Collector, LayerSamples, Sample
 from ...collectors.metrics.table import BUILD_INFO, COLLECTOR_DURATION, COLLECTOR_SUCCESS
-from ...collectors.snapshot import NO_LABELS, Labels, LayerSamples, Metric, Sample, Snapshot
+from ...collectors.rows import NO_LABELS, Labels, Metric
+from ...collectors.snapshot import Snapshot
 from ...common.log_throttle import LogThrottle
+from ..http.negotiation import OPENMETRICS, accepts_gzip, choose_content_type
+from ..http.streaming import ResponseStreamer
 
-OPENMETRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
-TEXT_1 = "text/plain; version=1.0.0; charset=utf-8; escaping=underscores"
-TEXT = "text/plain; version=0.0.4; charset=utf-8"
-
-_OFFERS = {
-    ("application/openmetrics-text", "1.0.0"): OPENMETRICS,
-    ("application/openmetrics-text", None): OPENMETRICS,
-    ("text/plain", "1.0.0"): TEXT_1,
-    ("text/plain", "0.0.4"): TEXT,
-    ("text/plain", None): TEXT,
-    ("text/*", None): TEXT,
-    ("*/*", None): TEXT,
-}
+# Reads every source. Its argument is how many seconds the scraper will wait, if the scraper said so.
+TakeSnapshot = Callable[[float | None], Awaitable[Snapshot]]
 
 _throttle = LogThrottle(logging.getLogger("kvgauge.scrape"))
 
 
-def _preferences(header: str) -> list[tuple[str, dict[str, str]]]:
-    """The items of an Accept or Accept-Encoding header, the most wanted first, less those refused with q=0."""
-    weighted = []
-    for item in header.lower().split(","):
-        name, *rest = (part.strip() for part in item.split(";"))
-        parameters = {key.strip(): value.strip(' "') for key, _, value in (part.partition("=") for part in rest)}
-        try:
-            weight = float(parameters.get("q", 1))
-        except ValueError:
-            continue
-        if weight > 0:
-            weighted.append((weight, name, parameters))
-    return [(name, parameters) for _, name, parameters in sorted(weighted, key=lambda item: -item[0])]
+class MetricsRoute:
+    """The handler of the metrics page."""
+
+    def __init__(self, snapshot: TakeSnapshot, streamer: ResponseStreamer, collectors: Mapping[str, Collector]) -> None:
+        self._snapshot, self._streamer, self._collectors = snapshot, streamer, collectors
+        self._scrape_waiters: list[asyncio.Event] = []
+
+    async def next_scrape(self) -> None:
+        """Wait until a scrape that begins after now has been sent whole."""
+        self._scrape_waiters.append(scraped := asyncio.Event())
+        await scraped.wait()
+
+    async def handle(self, request: web.Request) -> web.StreamResponse:
+        content_type = choose_content_type(",".join(request.headers.getall("Accept", ())))
+        response = web.StreamResponse(headers={"Content-Type": content_type, "Vary": "Accept, Accept-Encoding"})
+        if accepts_gzip(request.headers.get("Accept-Encoding", "")):
+            response.headers["Content-Encoding"] = "gzip"
+        waiters = list(self._scrape_waiters)
+        snapshot = await self._snapshot(_scrape_timeout(request))
+
+        def body() -> Iterator[bytes]:
+            yield from render(run_collectors(self._collectors, snapshot), content_type == OPENMETRICS)
+
+        if await self._streamer.send(request, response, body()):
+            for waiter in waiters:
+                waiter.set()
+        return response
 
 
-def choose_content_type(accept: str) -> str:
-    offers = (_OFFERS.get((name, parameters.get("version"))) for name, parameters in _preferences(accept))
-    return next(filter(None, offers), TEXT)
-
-
-def accepts_gzip(accept_encoding: str) -> bool:
-    return any(name == "gzip" for name, _ in _preferences(accept_encoding))
+def _scrape_timeout(request: web.Request) -> float | None:
+    try:
+        seconds = float(request.headers["X-Prometheus-Scrape-Timeout-Seconds"])
+    except (KeyError, ValueError):
+        return None
+    return seconds if seconds > 0 else None
 
 
 def run_collectors(collectors: Mapping[str, Collector], snapshot: Snapshot) -> list[Sample | LayerSamples]:
@@ -57,7 +66,7 @@ def run_collectors(collectors: Mapping[str, Collector], snapshot: Snapshot) -> l
     for name, collect in collectors.items():
         started = time.perf_counter()
         try:
-            samples += list(collect(snapshot))  # All of its samples or none: half a family would mislead.
+            samples += list(collect(snapshot))  # Take all of its samples or none, since half would mislead.
             success = 1
         except Exception as error:
             _throttle.warning(name, "the %s collector failed: %r", name, error)
@@ -74,7 +83,7 @@ def own_version() -> str:
 
 
 def collect_process(_: Snapshot) -> Iterator[Sample]:
-    from prometheus_client import PROCESS_COLLECTOR  # Not before the sidecar is ready.
+    from prometheus_client import PROCESS_COLLECTOR  # Imported at the first scrape, to keep start-up short.
 
     yield Sample(BUILD_INFO, NO_LABELS, Labels(version=own_version()), 1)
     for family in PROCESS_COLLECTOR.collect():

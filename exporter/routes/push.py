@@ -12,11 +12,14 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from ...collectors.metrics.samples import Sample
 from ...collectors.metrics.table import REPORTS_ACCEPTED, REPORTS_PARTIAL, REPORTS_REFUSED
-from ...collectors.snapshot import NO_LABELS, Labels, Sample, Snapshot
+from ...collectors.rows import NO_LABELS, Labels
+from ...collectors.signals import decode_report
+from ...collectors.snapshot import Snapshot
 from ...common.files import read_token
 from ...common.log_throttle import LogThrottle
-from ...reports.codec import Format, decode, encode
+from ...reports.codec import Format, encode
 from ...reports.errors import ReportError, ReportTooLargeError
 from ...reports.transport import REPORTS_PATH
 from ..http.body import LARGE_BODY, BodyReader, RefusalError
@@ -106,9 +109,9 @@ class PushRoutes:
         try:
             async with self._bodies.read(request) as body:
                 if len(body) <= LARGE_BODY:
-                    report, warnings = decode(body, format)
+                    report, warnings = decode_report(body, format)
                 else:
-                    report, warnings = await asyncio.wrap_future(self._worker.submit(decode, body, format))
+                    report, warnings = await asyncio.wrap_future(self._worker.submit(decode_report, body, format))
             self._check_owner(report.source)
             self._store.put(report)
         except ReportTooLargeError as error:

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING
 from ...collectors.adapter import Reading
 from ...collectors.events.replica import Replica
 from ...collectors.events.wire import MAX_RANK
+from ...collectors.metrics.samples import Sample
 from ...collectors.metrics.table import EVENT_BATCHES, EVENT_BLOCKS, EVENT_GAPS, EVENTS_MALFORMED
-from ...collectors.snapshot import NO_LABELS, Labels, Sample, Snapshot
+from ...collectors.rows import NO_LABELS, Labels
+from ...collectors.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from .subscriber import Subscriber

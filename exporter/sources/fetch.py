@@ -1,11 +1,10 @@
-"""Fetching from an engine within a limit on size. No message from here holds a credential."""
+"""Fetching from an upstream, within a limit on size. No message from here contains a credential."""
 
 import base64
 import os
 import re
 import ssl
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 import aiohttp
@@ -26,6 +25,8 @@ _STATUS_HINTS: dict[int, tuple[Reason, str]] = {
 
 
 class FetchError(Exception):
+    """A failed fetch, with the reason under which the source reads down."""
+
     def __init__(self, reason: Reason, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.reason = reason
@@ -34,6 +35,8 @@ class FetchError(Exception):
 
 @dataclass(frozen=True)
 class FetchedBody:
+    """A response's body, as text."""
+
     text: str
     content_type: str
 
@@ -49,18 +52,18 @@ def parse_url(text: str) -> URL:
 
 
 def without_secrets(url: URL) -> str:
-    """Without the parts that may be secret."""
+    """A URL for messages: without its user, password, query and fragment."""
     return str(url.with_user(None).with_query(None).with_fragment(None))
 
 
 def open_session() -> aiohttp.ClientSession:
-    # A fresh connection each time: an engine's server drops idle ones sooner than the next scrape comes.
+    # Connections are not kept, because upstreams close idle ones before the next scrape comes.
     connector = aiohttp.TCPConnector(force_close=True, limit=0)
     return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar(), headers={"Accept": _ACCEPT})
 
 
 class UpstreamClient:
-    """One engine's credentials and limits. Raises ``ValueError`` if a file is unusable."""
+    """An HTTP client with one upstream's credentials and limits. Raises ``ValueError`` if a file is unusable."""
 
     def __init__(self, url: URL, max_size: int, token_file: Path | None, ca_file: Path | None) -> None:
         self.url = url.with_user(None)
@@ -86,8 +89,7 @@ class UpstreamClient:
         try:
             headers = self._authorization()
             for _ in range(MAX_REDIRECTS + 1):
-                tls = (self._tls or _system_tls()) if url.scheme == "https" else True
-                async with session.get(url, headers=headers, allow_redirects=False, ssl=tls) as response:
+                async with session.get(url, headers=headers, allow_redirects=False, ssl=self._tls or True) as response:
                     if response.status not in (301, 302, 303, 307, 308):
                         return await self._read(response)
                     url, headers = _redirect(url, response.headers.get("Location", "")), {}
@@ -101,7 +103,7 @@ class UpstreamClient:
 
     def _authorization(self) -> dict[str, str]:
         if self._token_file:
-            return {"Authorization": f"Bearer {read_token(self._token_file)}"}  # Each time, as Secrets are rotated.
+            return {"Authorization": f"Bearer {read_token(self._token_file)}"}  # Read each time: Secrets rotate.
         return {"Authorization": f"Basic {self._basic}"} if self._basic else {}
 
     async def _read(self, response: aiohttp.ClientResponse) -> FetchedBody:
@@ -119,12 +121,6 @@ class UpstreamClient:
             raise FetchError("invalid", "it is not UTF-8 text") from None
 
 
-@cache
-def _system_tls() -> ssl.SSLContext:
-    """``kvgauge serve`` leaves aiohttp's default context without certificates."""
-    return ssl.create_default_context()
-
-
 def _redirect(url: URL, location: str) -> URL:
     try:
         target = url.join(URL(location)).with_user(None)
@@ -136,7 +132,7 @@ def _redirect(url: URL, location: str) -> URL:
 
 
 def _connection_error(error: Exception) -> FetchError:
-    """aiohttp's own messages may quote the URL or the headers."""
+    """The error in our own words, because aiohttp's messages may quote the URL or the headers."""
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         cause = getattr(error.certificate_error, "verify_message", "unknown cause")
         return FetchError("unreachable", f"its certificate is not trusted ({cause}); give its CA file")

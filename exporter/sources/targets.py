@@ -1,57 +1,24 @@
-"""All the engines that the sidecar reads: their pages, and their events."""
+"""All the upstreams that the sidecar reads, with their metrics pages and their KV events."""
 
 import asyncio
 import contextlib
-from collections import Counter
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
 from functools import partial
-from pathlib import Path
-
-from yarl import URL
 
 from ...collectors.metrics.samples import Collector
 from ...collectors.snapshot import Source
+from ..settings import UpstreamSettings
 from .event_feeds import EventFeeds
 from .fetch import UpstreamClient, open_session
 from .target import Target
 
-# The share left of the scraper's own timeout, for rendering and sending the page.
+# The share of the scraper's timeout that is kept back for rendering and sending our own page.
 SCRAPE_MARGIN = 0.2
 
 
-@dataclass(frozen=True)
-class UpstreamSettings:
-    """The ``--upstream`` and ``--events`` flags of ``kvgauge serve``."""
-
-    upstream: Sequence[tuple[str, URL]]
-    upstream_timeout: float
-    upstream_max_size: int
-    upstream_token_file: Sequence[tuple[str, Path]]
-    upstream_ca_file: Sequence[tuple[str, Path]]
-    events: Sequence[tuple[str, str]]
-    events_bind: Sequence[tuple[str, str]]
-    events_replay: Sequence[tuple[str, str]]
-    events_max_blocks: int
-
-    def check(self) -> None:
-        names = [name for name, _ in self.upstream]
-        for flag, pairs, repeatable in (
-            ("--upstream", self.upstream, False),
-            ("--upstream.token-file", self.upstream_token_file, False),
-            ("--upstream.ca-file", self.upstream_ca_file, False),
-            ("--events", self.events, True),
-            ("--events.bind", self.events_bind, True),
-            ("--events.replay", self.events_replay, True),
-        ):
-            for name, times in Counter(name for name, _ in pairs).items():
-                if name not in names:
-                    raise ValueError(f"{flag} names {name!r}, but there is no --upstream {name}=URL")
-                if times > 1 and not repeatable:
-                    raise ValueError(f"{flag} names {name!r} twice; give each upstream a name of its own")
-
-
 class TargetSet:
+    """A ``Target`` for each ``--upstream`` flag, and the KV event feeds that belong to them."""
+
     def __init__(self, settings: UpstreamSettings) -> None:
         settings.check()
         self._events = EventFeeds(
@@ -87,7 +54,7 @@ class TargetSet:
         return [source for sources in read for source in sources]
 
     async def _watch(self, name: str) -> None:
-        """The one fetch outside a scrape: events need a page for the ranks, the capacity and a starting point."""
+        """Fetch a page outside a scrape when the events need one: it gives the ranks, capacity and first counts."""
         while True:
             if self._events.needs_page(name):
                 await self._upstreams[name].sources(self._session)

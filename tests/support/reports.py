@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from msgspec import inspect
 
 from kvgauge.reports import CacheLayerResidencyStats, Report
-from kvgauge.reports.types import Bound
+from kvgauge.reports.types import LifetimeBound
 
 AWKWARD_NAMES = [
     'say "hi"',
@@ -45,7 +45,7 @@ def full_report(source="worker-0", layers=2, start=1):
     stats = inspect.type_info(CacheLayerResidencyStats)
     report["residency"]["per_layer"] = [{"global_layer": layer, "stats": fill(stats)} for layer in range(layers)]
     for tier in report["tiers"].values():
-        tier["block_lifetimes"]["buckets"] = {bound: next(numbers) for bound in get_args(Bound)}
+        tier["block_lifetimes"]["buckets"] = {bound: next(numbers) for bound in get_args(LifetimeBound)}
         tier["block_lifetimes"]["count"] = next(numbers)
     report["prefix_cache"]["backend"] = "radix"
     names = {"source": source, "model": "smollm2", "dp_rank": "0", "backend": "my-engine", "version": "1.2"}

@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from kvgauge.collectors import ReportCollector
 from kvgauge.collectors.metrics.table import GPU_ROWS, METRICS, SOURCE_ROWS
+from kvgauge.collectors.signals import SIGNALS
 from kvgauge.reports import (
     CacheLayerResidencyReport,
     CacheLayerResidencyStats,
@@ -16,7 +17,6 @@ from kvgauge.reports import (
     ScheduleMetrics,
     TierReport,
 )
-from kvgauge.reports.signals import SIGNALS
 from tests.support.reports import REPORT_TYPE, required
 from tests.support.web import Scrape
 

@@ -117,17 +117,22 @@ def test_prometheus_scrapes_over_tls_with_a_certificate_and_a_password(tmp_path,
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("http_server_config: {http2: true}", "does not support http_server_config"),
-        ("tls_server_config: {cipher_suites: [a]}", "does not support tls_server_config.cipher_suites"),
+        ("http_server_config: {http2: true}", "unknown field `http_server_config`. kvgauge supports"),
+        ("tls_server_config: {cipher_suites: [a]}", "unknown field `cipher_suites` - at `tls_server_config`"),
+        ("basic_auth_users: {prom: }", "basic_auth_users.prom must be a bcrypt hash"),
+        ("basic_auth_users: secret", "got `str` - at `basic_auth_users`"),
         ("basic_auth_users: {prom: secret}", "basic_auth_users.prom must be a bcrypt hash"),
         ("basic_auth_users: {}\nbasic_auth_users: {}", "line 2 repeats the key basic_auth_users"),
         ("basic_auth_users:\n\tprom: x", "indent with spaces"),
-        ("- a list", "must be a mapping"),
+        ("- a list", "got `array`"),
         ("tls_server_config: {cert_file: server.crt}", "key_file is missing"),
         ("tls_server_config: {cert_file: server.crt, key_file: gone.key}", "gone.key: No such file"),
         ("tls_server_config: {cert_file: server.crt, key_file: ca.key}", "its own unencrypted key"),
         (yaml.safe_dump({"tls_server_config": TLS | {"client_ca_file": "ca.crt"}}), "does nothing without"),
-        (yaml.safe_dump({"tls_server_config": TLS | {"min_version": "TLS10"}}), "min_version cannot be TLS10"),
+        (
+            yaml.safe_dump({"tls_server_config": TLS | {"min_version": "TLS10"}}),
+            "'TLS10' - at `tls_server_config.min_version`.*TLS12",
+        ),
     ],
 )
 def test_a_bad_file_is_refused_by_name(tmp_path, authority, text, message):
@@ -140,7 +145,7 @@ def test_a_bad_file_is_refused_by_name(tmp_path, authority, text, message):
 def test_a_bad_file_stops_start_up(tmp_path):
     listeners = ["--web.listen-address=127.0.0.1:0", "--push.listen-address=127.0.0.1:0"]
     result = run("serve", *listeners, configure(tmp_path, {"cert": "x"}))
-    assert (result.returncode, "tls_server_config.cert;" in result.stderr) == (1, True)
+    assert (result.returncode, "unknown field `cert`" in result.stderr) == (1, True)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -1,0 +1,52 @@
+"""What a signal is. The signals themselves are in ``signals/``, one file each."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from msgspec import Struct
+
+from ..reports.types import Reason, Report
+from .figures import FieldPath, find, split
+from .rows import Row
+
+
+class Finding(Struct):
+    """What one source shows for one signal.
+
+    ``value`` is the signal's headline number, if it has one. ``text`` describes the signal, or says why it is absent.
+    """
+
+    value: float | None
+    text: str
+    reason: Reason | None = None
+    fix: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Signal:
+    """A headline figure of a source. It is either present, or absent with a reason."""
+
+    name: str
+    title: str
+    # It is present when each of these groups of report paths has a value at one of its paths.
+    paths: Sequence[Sequence[str]]
+    # The metrics that belong to it.
+    rows: Sequence[Row] = ()
+    # Its sentence for doctor and the status page. This is called only when it is present.
+    describe: Callable[[Report], Finding]
+    # What a user can do when it is absent, by reason. An adapter's own advice comes first.
+    fixes: Mapping[Reason, str] = field(default_factory=dict)
+    # Warnings about values that are each in range, but cannot all be true.
+    contradictions: Callable[[Report], Iterable[str]] = lambda report: ()
+    # Signals are listed in this order, and then by name.
+    position: int = 100
+    # False for a figure of the machine, which several sources share and no upstream's page is asked for.
+    per_source: bool = True
+
+    @cached_property
+    def _groups(self) -> list[list[FieldPath]]:
+        return [[split(path) for path in group] for group in self.paths]
+
+    def is_present(self, report: Report) -> bool:
+        return all(any(find(report, path) for path in group) for group in self._groups)
