@@ -31,6 +31,8 @@ MIB = 1 << 20
 
 
 class Bench:
+    """The model, and the measurements that are made on it."""
+
     def __init__(self, options):
         self.options = options
         self.model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)

@@ -72,6 +72,8 @@ def prometheus_headers():
 
 
 class Ours(SidecarProcess):
+    """``kvgauge serve``, as one of the compared servers."""
+
     def __init__(self):
         super().__init__("--push.ttl=10m")
         self.port, self.push_port = (int(url.rpartition(":")[2]) for url in (self.web, self.push_url))
@@ -82,6 +84,8 @@ class Ours(SidecarProcess):
 
 
 class Pushgateway(Process):
+    """Prometheus's Pushgateway, as one of the compared servers."""
+
     def __init__(self):
         self.port = free_port()
         flags = [
@@ -97,6 +101,8 @@ class Pushgateway(Process):
 
 
 class Plain(Process):
+    """A plain prometheus-client exporter, as one of the compared servers."""
+
     def __init__(self):
         self.port = free_port()
         super().__init__([sys.executable, "-m", "benchmarks.plain_exporter", self.port], stdin=subprocess.PIPE)
@@ -152,7 +158,7 @@ def slowest_probe(ours, headers):
 
 
 def start():
-    for package in ("cli", "collectors", "exporter", "forecast", "reports"):
+    for package in ("cli", "collectors", "common", "exporter", "forecast", "reports"):
         compileall.compile_dir(ROOT / package, quiet=1)  # As pip does when it installs.
 
     def until_ready():

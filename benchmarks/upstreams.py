@@ -1,4 +1,4 @@
-"""Reading other engines: their pages, their KV events, and the hit curve of a trace.
+"""Benchmarks of reading upstreams: their pages, their KV events, and the hit curve of a trace.
 
 python -m benchmarks.upstreams [pages] [events] [memory] [curve]
 

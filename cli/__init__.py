@@ -9,6 +9,8 @@ COMMANDS = ("serve", "doctor", "size", "demo", "generate", "verify")
 
 
 class _Commands(click.Group):
+    """The group of commands. Each is imported only when it is used, so that ``serve`` never loads PyTorch."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 

@@ -1,3 +1,5 @@
+"""Makes ``python -m kvgauge.cli`` run the ``kvgauge`` command."""
+
 from . import main
 
 main(prog_name="kvgauge")

@@ -1,4 +1,4 @@
-"""``kvgauge doctor``."""
+"""The ``kvgauge doctor`` command, which says what a source reports and what it lacks."""
 
 import os
 import shutil
@@ -13,7 +13,7 @@ from ..collectors.signals import SIGNALS
 from .options import FILE, POSITIVE_DURATION, flag
 
 
-@click.command(short_help="Say what an engine or a sidecar reports, and what is missing.")
+@click.command(short_help="Say what an upstream or a sidecar reports, and what is missing.")
 @click.argument("target", metavar="URL_OR_FILE")
 @flag("--json", "as_json", is_flag=True, help="Print JSON.")
 @flag(
@@ -30,9 +30,9 @@ def doctor(
     ca_file: Path | None,
     timeout: float,
 ) -> None:
-    """Say what an engine or a sidecar reports, what it does not, why, and the fix.
+    """Say what an upstream or a sidecar reports, what it does not, why, and the fix.
 
-    It takes an engine's URL, a sidecar's URL, or a saved metrics page of either.
+    It takes an upstream's URL, a sidecar's URL, or a saved metrics page of either.
     """
     import asyncio
 
@@ -72,7 +72,7 @@ def _unmet(found: list[Diagnosis], require: tuple[str, ...]) -> list[str]:
 
 
 def _plain(text: str | None) -> str:
-    """Text from a server must not steer the terminal."""
+    """Text from a server, with control characters escaped so that it cannot control the terminal."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text or "")
 
 

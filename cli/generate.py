@@ -1,4 +1,4 @@
-"""``kvgauge generate``: prompts through the engine."""
+"""The ``kvgauge generate`` command, which runs prompts through the engine."""
 
 import json
 import time

@@ -1,4 +1,4 @@
-"""``kvgauge size``."""
+"""The ``kvgauge size`` command, which shows a trace's hit ratio against cache size."""
 
 import math
 from pathlib import Path
@@ -79,7 +79,7 @@ def size(
 
 
 def _round_sizes(curve: Curve) -> list[int]:
-    """1, 3, 10, 30 and so on, over the four powers of ten in which the curve does its rising."""
+    """1, 3, 10, 30 and so on, over the four powers of ten below the size at which the curve stops rising."""
     top = curve.sizes[-1] if curve.sizes else 1
     return [blocks for power in range(20) for blocks in (10**power, 3 * 10**power) if top / 10**4 <= blocks <= top]
 

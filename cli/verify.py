@@ -1,4 +1,4 @@
-"""``kvgauge verify``: the engine's logits against the stock cache's, on the user's own model."""
+"""The ``kvgauge verify`` command, which compares the engine's logits with the stock cache's on a user's model."""
 
 import tempfile
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""From reports to metric families."""
+"""Turning reports into metrics, and the pages and events of upstreams into reports."""
 
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,7 @@ __all__ = ["ReportCollector"]
 
 
 def __getattr__(name: str) -> object:
-    """The sidecar has no use for ``ReportCollector``, and is ready sooner without prometheus-client."""
+    """Import ``ReportCollector`` on first use. The sidecar never needs it, and starts sooner without it."""
     if name != "ReportCollector":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from .registry import ReportCollector

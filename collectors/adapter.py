@@ -1,4 +1,4 @@
-"""What an adapter is, and what it gives."""
+"""What an adapter is: a function from an upstream's metrics page to a ``Reading`` for each of its caches."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -15,13 +15,13 @@ MAX_REPLICAS = 256
 _UNSUPPORTED: tuple[Reason, None] = ("unsupported", None)
 
 EVENTS_FIX = (
-    "It comes from KV events: give the engine --kv-events-config with the endpoint tcp://127.0.0.1:5557, "
+    "It comes from KV events: give the upstream --kv-events-config with the endpoint tcp://127.0.0.1:5557, "
     "and kvgauge serve --events.bind for it."
 )
 
 
 class HitCount(NamedTuple):
-    """Tokens looked up, and those hit by tier, as one pair of the engine's counters has them."""
+    """Tokens looked up, and those hit by tier, from one pair of the upstream's counters. ``origin`` names it."""
 
     origin: str
     queries: int
@@ -44,15 +44,15 @@ class Reading:
     tiers: dict[Tier, TierReport] = field(default_factory=dict)
     prefix_cache: PrefixCacheReport = field(default_factory=PrefixCacheReport)
     forecast: ForecastReport | None = None
-    # Every usable pair of counters, the best first. The one chosen is kept until the engine restarts.
+    # Every usable pair of counters, the best first. The one chosen is kept until the upstream restarts.
     hit_counts: list[HitCount] = field(default_factory=list)
     # Each tier's size in the blocks that KV events count.
     capacity_blocks: dict[Tier, int] = field(default_factory=dict)
-    # Whether the model has several kinds of cache, which evict apart.
+    # Whether the model has several kinds of cache, each of which evicts by itself.
     hybrid: bool = False
     # Why a signal would be absent, and the fix. Any other that is absent is "unsupported".
     absent: dict[str, tuple[Reason, str | None]] = field(default_factory=dict)
-    # The signals that another reading of the same page answers for.
+    # The signals that belong to another reading of the same page.
     elsewhere: tuple[str, ...] = ()
     misleading: list[MisleadingFigure] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -94,9 +94,10 @@ class Reading:
 
 @dataclass(frozen=True)
 class Extra:
-    """JSON that an engine serves beside its page. Only the fields of ``type`` are ever decoded.
+    """JSON that an upstream serves beside its page. Only the fields of ``type`` are ever decoded.
 
-    ``paths`` are tried in turn, ``when`` the page calls for it, and the answer is kept for ``max_age`` seconds.
+    It is fetched if ``when`` is true of the page. The ``paths`` are tried in turn, and the answer is kept for
+    ``max_age`` seconds.
     """
 
     paths: tuple[str, ...]
@@ -107,9 +108,10 @@ class Extra:
 
 @dataclass(frozen=True)
 class Adapter:
-    """``read`` is pure. It takes the page, which has the series of ``families``, and each of ``extras`` by name.
+    """The reader of one kind of upstream. A page is of this kind if one of its metrics starts with ``prefix``.
 
-    A ``companion`` is a cache layer that may share an engine's page; there it adds its tiers, and leaves the hits.
+    ``read`` is a pure function. It takes the page, with the series of ``families``, and each of ``extras`` by name.
+    A ``companion`` is a cache layer that may share another upstream's page. There it adds its tiers but not its hits.
     """
 
     backend: str

@@ -1,4 +1,4 @@
-"""An engine's metrics page, parsed only as far as the adapters need it."""
+"""An upstream's metrics page, parsed only as far as the adapters need it."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -17,6 +17,8 @@ _NAMES = re.compile(rf"\n[ \t]*+(?:# TYPE )?({_NAME})")
 
 
 class PageSample(NamedTuple):
+    """One series on an upstream's page."""
+
     name: str
     labels: dict[str, str]
     value: float
@@ -27,8 +29,9 @@ class PageError(ValueError):
 
 
 class Page:
-    """Series by name. A colon in a name reads as an underscore, since routers and relabelling turn it into one.
+    """The series of a metrics page, by name.
 
+    A colon in a name reads as an underscore, since routers and relabelling turn it into one.
     ``names`` has every name on the page, also those whose series were not wanted.
     """
 
@@ -74,7 +77,7 @@ class Page:
         return sorted(values, key=lambda value: (len(value), value))
 
     def narrow(self, **labels: str) -> "Page":
-        """The series with these labels, and those that say nothing about them."""
+        """The series that have these label values, and those that lack the labels altogether."""
         series = self._series
         for label, value in labels.items():
             series = {
@@ -110,7 +113,7 @@ def share(part: float | None, total: float | None) -> float | None:
 
 
 def parse_page(text: str, wanted: frozenset[str]) -> Page:
-    """prometheus-client takes 20 to 30 ms over a whole page, so it is handed only the lines of the ``wanted`` names."""
+    """Parse the series with the ``wanted`` names. Other lines are filtered out first, as parsing all takes 30 ms."""
     text = "\n" + text
     _check_whole(text)
     lines: list[str] = []
@@ -127,8 +130,8 @@ def parse_page(text: str, wanted: frozenset[str]) -> Page:
 
 
 def _parse(lines: Iterable[str]) -> Iterable[PageSample]:
-    """Each series once, as a page may have it under both spellings."""
-    from prometheus_client.parser import text_string_to_metric_families  # Not before the sidecar is ready.
+    """The samples, each series once: a page may have one both with a colon and with an underscore."""
+    from prometheus_client.parser import text_string_to_metric_families  # Imported late, for a short start-up.
 
     try:
         families = list(text_string_to_metric_families("\n".join(lines)))

@@ -1,4 +1,4 @@
-"""Reports in a user's own prometheus-client registry, with no sidecar."""
+"""Exporting reports through a user's own prometheus-client registry, with no sidecar."""
 
 import logging
 import time
@@ -23,7 +23,7 @@ log = logging.getLogger("kvgauge.collector")
 
 
 class ReportCollector(Collector):
-    """Calls ``function`` at each scrape, and exports its ``Report`` as the sidecar would.
+    """A prometheus-client collector that calls ``function`` at each scrape and exports the ``Report`` it returns.
 
     If the function raises, the source reads down and the rest of the scrape goes on.
     """
@@ -53,6 +53,8 @@ class ReportCollector(Collector):
 
 
 class _ReportFunction:
+    """One function that returns reports, and the last source that it gave."""
+
     def __init__(self, function: Callable[[], Report], source: str | None) -> None:
         self._function = function
         self._source = source

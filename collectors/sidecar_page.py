@@ -1,4 +1,4 @@
-"""A sidecar's own page, read back into sources, through the table that made it."""
+"""Reading a sidecar's own metrics page back into sources, so that doctor can diagnose a saved one."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""From an engine's successive pages to sources: finding the engine, and keeping its counters steady."""
+"""Turning an upstream's successive pages into sources: finding its adapter, and keeping its counters consistent."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ FAMILIES = frozenset({START_TIME, *(name for adapter in ADAPTERS for name in ada
 
 
 class UnknownUpstreamError(PageError):
-    """A sound page, of no engine that has an adapter."""
+    """A valid metrics page that no adapter recognises."""
 
 
 def parse(text: str) -> Page:
@@ -26,7 +26,7 @@ def parse(text: str) -> Page:
 
 
 def detect(page: Page) -> list[Adapter]:
-    """The engine's adapter, and then those of the cache layers that share its page."""
+    """The upstream's adapter, and then those of the cache layers that share its page."""
     found = sorted((adapter for adapter in ADAPTERS if adapter.recognises(page)), key=lambda adapter: adapter.companion)
     if not found:
         known = ", ".join(adapter.backend for adapter in ADAPTERS)
@@ -35,15 +35,15 @@ def detect(page: Page) -> list[Adapter]:
 
 
 def read_page(page: Page, extras: Mapping[str, object]) -> tuple[str, list[Reading]]:
-    """The engine's name, and its replicas."""
-    engine, *companions = detect(page)
-    readings = engine.read(page, **extras)
+    """The name of the upstream's backend, and a reading for each of its replicas."""
+    main, *companions = detect(page)
+    readings = main.read(page, **extras)
     uncounted = [reading for reading in readings if not reading.hit_counts]
     if uncounted and page.has_broken_counter():
         for reading in uncounted:
             _invalid_hits(reading, None)
     for companion in companions:
-        # The engine counts the companion's hits already. Its bytes are of no one replica, so they go on the first.
+        # The upstream already counts a companion's hits. Its bytes belong to no one replica, so they go on the first.
         for added in companion.read(page):
             for name, value in asdict(added.residency).items():
                 if value is not None:
@@ -51,17 +51,19 @@ def read_page(page: Page, extras: Mapping[str, object]) -> tuple[str, list[Readi
             for tier, report in added.tiers.items():
                 if report.resident_ratio is not None:
                     readings[0].tier(tier).resident_ratio = report.resident_ratio
-    return engine.backend, readings
+    return main.backend, readings
 
 
 @dataclass
 class _Chosen:
+    """The pair of counters that gives one replica's hits, and why it cannot be trusted, if it cannot."""
+
     count: HitCount
     distrust: tuple[Reason, str | None] | None = None
 
 
 class PageHistory:
-    """What one upstream's earlier pages decide: which counters give the hits, and whether those can be trusted."""
+    """What one upstream's earlier pages have shown: its restarts, and which of its counters give the hits."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -76,7 +78,7 @@ class PageHistory:
         now: float | None,
         join: Callable[[str, Reading, int], None] | None = None,
     ) -> list[Source]:
-        """``join`` may add to each reading; it is given the engine's name, and how often that has restarted."""
+        """The sources on a page. ``join`` may add to each reading, given the backend and the number of restarts."""
         backend, readings = read_page(page, extras)
         self._notice_restart(page.value(START_TIME), readings)
         earlier, self._chosen = self._chosen, {}
@@ -90,14 +92,17 @@ class PageHistory:
         return list(sources.values())
 
     def _notice_restart(self, started: float | None, readings: list[Reading]) -> None:
-        moved = None if started is None or self._started is None else abs(started - self._started)
-        # The kernel's boot time, and so this figure, wobbles when the clock is adjusted.
-        restarted = moved is not None and moved > 2
+        restarted = has_start_times = False
+        if started is not None and self._started is not None:
+            # The kernel's boot time, and so the start time, wobbles a little when the clock is adjusted.
+            has_start_times, restarted = True, abs(started - self._started) > 2
         for reading in readings:
             if before := self._chosen.get((reading.model, reading.dp_rank)):
                 now = _same_origin(reading, before.count)
-                # Counters that are gone show a restart only where the page has no better sign; else it was cut.
-                restarted |= moved is None if now is None else now.queries < before.count.queries
+                counter_fell = now is not None and now.queries < before.count.queries
+                # If the start time is unchanged, missing counters mean that the page was cut short.
+                counter_vanished = now is None and not has_start_times
+                restarted = restarted or counter_fell or counter_vanished
         self._started = started
         if restarted:
             self.restarts += 1
@@ -131,7 +136,7 @@ class PageHistory:
 
 
 def _invalid_hits(reading: Reading, why: str | None) -> None:
-    """An engine that has prefix caching off keeps that as its reason."""
+    """Mark the hits as invalid, unless they are absent because prefix caching is off."""
     reason, _ = reading.absent.get("prefix_hits", (None, None))
     if reason != "disabled":
         reading.absent["prefix_hits"] = ("invalid", why)

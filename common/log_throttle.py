@@ -1,4 +1,4 @@
-"""Logging a trouble that repeats every second, without flooding the log."""
+"""Logging a problem that repeats every second, without flooding the log."""
 
 import logging
 import re
@@ -26,7 +26,7 @@ class LogThrottle:
 
 
 class RecurringWarnings:
-    """For the engine's own log: each cause is logged only when it begins, and throttled if it comes and goes."""
+    """Warnings for an inference process's log. Each cause is logged when it begins, and at most once a minute."""
 
     def __init__(self, log: logging.Logger) -> None:
         self._throttle = LogThrottle(log)
@@ -37,12 +37,12 @@ class RecurringWarnings:
             self._ongoing.add(cause)
 
     def end(self) -> bool:
-        """All is well again. Returns whether the log last said otherwise."""
+        """Note that all is well again. Returns whether a warning had been logged since the last time."""
         ongoing, self._ongoing = self._ongoing, set()
         return bool(ongoing)
 
     def left_out(self, warnings: Sequence[str]) -> None:
-        """One report's warnings from the decoder. The same field of another layer is the same cause."""
+        """Log the decoder's warnings about one report. The same field in another layer counts as the same cause."""
         if not warnings:
             self.end()
         for warning in warnings[:5]:

@@ -1,4 +1,4 @@
-"""Sizes and durations as people write them."""
+"""Parsing and printing sizes and durations as people write them."""
 
 import re
 from decimal import Decimal

@@ -1,4 +1,4 @@
-"""What a larger or smaller cache would buy."""
+"""The Capacity dashboard: what a larger or smaller cache would hit."""
 
 from dataclasses import replace
 
@@ -23,13 +23,13 @@ def _forecast(scope: Scope, *matchers: str) -> str:
 
 
 def _comparable(scope: Scope, *matchers: str) -> str:
-    """Only the scales that every forecasting source has. Else half the size could seem to beat the whole."""
+    """Keep only the scales that every forecasting source has, or a smaller cache could seem to beat a larger one."""
     having, forecasting = total(scope.series(_HITS, *matchers), "scale", "count"), scope.series(_QUERIES)
     return f"{_forecast(scope, *matchers)}\nand ({having} == scalar(count({forecasting})))"
 
 
 def _measured(scope: Scope) -> str:
-    """Of the sources that have a forecast, so that the two compare; where none has, of all."""
+    """The real hit ratio of the sources that have a forecast, or of all sources if none has one."""
     forecasting = scope.series(_QUERIES)
     return f"{scope.hit_ratio(among=forecasting)}\nor ({scope.hit_ratio()} unless on () {forecasting})"
 

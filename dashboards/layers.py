@@ -1,4 +1,4 @@
-"""A cache layer by layer: which layers are offloaded, and which of them inference waits for."""
+"""The Layers dashboard: which layers are offloaded, and which of them inference waits for."""
 
 from dataclasses import replace
 

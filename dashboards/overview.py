@@ -1,4 +1,4 @@
-"""A fleet at a glance: how full, whether it pays, and who is not reporting."""
+"""The Overview dashboard: how full a fleet's caches are, their hit ratio, and which sources are not reporting."""
 
 from .panels import BYTE_RATE, COUNT, IDLE, RATE, RATIO, SECONDS, Column, Panel, build, graph, listing, number
 from .promql import PINNED, RESIDENT, SOURCE, TARGET, ratio, total
@@ -10,7 +10,7 @@ _SIDECARS = TARGETS.sidecars()
 
 
 def _of_chosen_models(name: str) -> str:
-    """For series without a model. A source that never named its model may be one of those chosen, so it stays."""
+    """Apply the model filter to a series that has no model label. A source that never named its model is kept."""
     others = [SOURCES.series(each, 'model!~"$model|"') for each in ("kvcache_source_info", "kvcache_signal_absent")]
     return f"({SOURCES.series(name)} unless on ({SOURCE}) ({' or '.join(others)}))"
 
@@ -86,7 +86,7 @@ def overview() -> str:
         number(
             "Pods left out",
             "Pods that Pinned does not cover, or covers in part: the sidecar or a source is down, "
-            "or the engine has no such figure.",
+            "or the source has no such figure.",
             COUNT,
             _PODS_LEFT_OUT,
             bad=True,
@@ -108,7 +108,7 @@ def overview() -> str:
         ),
         graph(
             "Usage by source",
-            "What does each engine itself call usage? Some mean pinned space and some resident, so it is not averaged.",
+            "What does each source itself call usage? Some mean pinned space and some resident, so it is not averaged.",
             RATIO,
             {SOURCE_LEGEND: located(total(_USAGE, EACH_SOURCE, "max"))},
         ),
@@ -137,7 +137,7 @@ def overview() -> str:
         graph(
             "Hit ratio by tier",
             "What share of prompt tokens does each tier serve? The tiers add up to the hit ratio; "
-            "'unknown' is from engines that do not name the tier.",
+            "'unknown' is from sources that do not name the tier.",
             RATIO,
             {
                 "{{tier}}": f"{GRAPH.hits('tier')} / on () group_left () ({GRAPH.queries()} > 0)",
@@ -190,7 +190,7 @@ def overview() -> str:
 
 
 def _report_age() -> str:
-    """As of the scrape: against ``time()`` it would grow by a scrape interval between scrapes."""
+    """The age of the last report at the time of the scrape. With ``time()`` it would grow between scrapes."""
     name = "kvcache_source_last_report_timestamp_seconds"
     return f"clamp_min(timestamp({SOURCES.series(name)}) - {_of_chosen_models(name)}, 0)"
 

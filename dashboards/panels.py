@@ -1,4 +1,4 @@
-"""The three kinds of panel, and the dashboard around them. Here, once, missing data is made to look missing."""
+"""The three kinds of panel, and the dashboard around them. They all show missing data as missing."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -29,6 +29,8 @@ _COLUMN_PIXELS = {"pod": 340, "dp_rank": 100, "up": 80}
 
 
 class Column(NamedTuple):
+    """One column of a table panel, and its query."""
+
     title: str
     unit: str
     query: str
@@ -37,7 +39,7 @@ class Column(NamedTuple):
 def number(
     title: str, description: str, unit: str, query: str, *, empty: str = NOT_REPORTED, bad: bool = False
 ) -> Panel:
-    """A figure as of now. A range query would go on showing a dead source's last value.
+    """A panel with one current figure. A range query would go on showing a dead source's last value.
 
     With ``bad``, anything above 0 is drawn as a warning.
     """
@@ -59,7 +61,7 @@ def number(
 def graph(
     title: str, description: str, unit: str, lines: Mapping[str, str], *, empty: str = NOT_REPORTED, top: float = 1
 ) -> Panel:
-    """``lines`` maps legends to queries. They are never stacked, since a stack draws a missing member as 0.
+    """A graph. ``lines`` maps legends to queries. They are never stacked, since a stack draws a missing member as 0.
 
     A ratio's axis reaches at least ``top``.
     """

@@ -7,7 +7,7 @@ from ..collectors.metrics.table import METRICS
 _SUFFIXES = {"histogram": ("_bucket", "_count", "_sum")}
 _NAMES = {"up"} | {metric.name + suffix for metric in METRICS for suffix in _SUFFIXES.get(metric.type, ("",))}
 
-# The labels that tell scrape targets apart. A label that is missing, as outside Kubernetes, matches its like.
+# The labels that tell scrape targets apart. Outside Kubernetes some are missing on both sides, and still match.
 TARGET = "cluster, namespace, pod, job, instance"
 SOURCE = f"{TARGET}, source"
 
@@ -22,7 +22,7 @@ def total(expression: str, by: str = "", how: str = "sum") -> str:
 
 
 def ratio(part: str, whole: str) -> str:
-    """Empty where ``whole`` is 0: an idle cache has no hit ratio."""
+    """A ratio, which is empty where ``whole`` is 0, since an idle cache has no hit ratio."""
     return f"{part} / ({whole} > 0)"
 
 
@@ -40,7 +40,7 @@ class Scope:
         return f"{name}{{{inside}}}" if inside else name
 
     def rate(self, name: str, *matchers: str) -> str:
-        """It ends when its counter does. A plain rate would go on for the length of the window, sinking to 0."""
+        """A rate that ends when its counter does. A plain rate would sink to 0 over the length of the window."""
         series = self.series(name, *matchers)
         return f"(rate({series}[{self.window}]) and {series})"
 
@@ -62,11 +62,11 @@ class Scope:
         return "\nor ".join([*means, total(share, by, "avg")])
 
     def hits(self, by: str = "", among: str = "") -> str:
-        """Tokens hit a second. ``among`` keeps only the sources that also have that series."""
+        """Tokens hit per second. ``among`` keeps only the sources that also have that series."""
         return total(f"{self.rate(HITS)} and ignoring (tier) {self.series(QUERIES)}{_among(among)}", by)
 
     def queries(self, by: str = "", among: str = "") -> str:
-        """Tokens looked up a second. A source that counts no hits is left out, or it would read as all misses."""
+        """Tokens looked up per second. A source that counts no hits is left out, or it would read as all misses."""
         return total(f"{self.rate(QUERIES)} and ignoring (tier) {self.series(HITS)}{_among(among)}", by)
 
     def hit_ratio(self, by: str = "", among: str = "") -> str:

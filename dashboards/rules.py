@@ -37,7 +37,7 @@ def _alert(name: str, lasting: str, severity: str, summary: str, description: st
 
 def _reporting() -> list[dict[str, Any]]:
     up, last_report = _ALL.series("kvcache_source_up"), _ALL.series("kvcache_source_last_report_timestamp_seconds")
-    # The other reasons say that the engine cannot give the figure, or is not asked to, or is down.
+    # The other reasons say that the source cannot give the figure, or is not asked to, or is down.
     withheld = _ALL.series("kvcache_signal_absent", 'signal="usage"', 'reason=~"not_reported|invalid"')
     return [
         _alert(
@@ -145,6 +145,8 @@ def _cache() -> list[dict[str, Any]]:
 
 
 class _Dumper(yaml.SafeDumper):
+    """A YAML writer for the rules file."""
+
     def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
         return super().represent_scalar(tag, value, "|" if "\n" in value else style)
 

@@ -1,4 +1,4 @@
-"""Inside a tiered cache: what each tier holds, what moves, and what that costs."""
+"""The Tiers dashboard: what each tier holds, what moves, and what that costs."""
 
 from .panels import BYTE_RATE, BYTES, COUNT, IDLE, RATE, RATIO, Panel, build, graph
 from .promql import ratio, total
@@ -6,7 +6,7 @@ from .scopes import EACH_SOURCE, GRAPH, SOURCE_LEGEND, located
 
 
 def _highest(name: str, by: str = "") -> str:
-    """For peaks, which came at different times, so that their sum never happened."""
+    """The largest of the sources' peaks. They came at different times, so their sum would mean nothing."""
     return total(GRAPH.series(name), by, "max")
 
 

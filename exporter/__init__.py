@@ -1,1 +1,1 @@
-"""The sidecar: its listeners, the store of pushed reports, and the status page. It never imports torch."""
+"""The sidecar: its listeners, its routes and its sources. It never imports torch."""

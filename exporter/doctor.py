@@ -1,4 +1,4 @@
-"""Diagnosing an engine, a sidecar or a saved page, once."""
+"""Diagnosing an upstream, a sidecar or a saved page, once."""
 
 import asyncio
 from pathlib import Path
@@ -18,17 +18,19 @@ from .sources.fetch import FetchedBody, FetchError, UpstreamClient, open_session
 from .sources.target import Target, parse_body
 
 SOURCE = "engine"
-# TensorRT-LLM's first: reading its /metrics would take the statistics away from their real reader.
+# TensorRT-LLM's path is tried first, because reading its /metrics would empty it for whoever else reads it.
 _PAGES = ("prometheus/metrics", "metrics")
 _MAX_SIZE = 64 * 2**20
 
 
 class _Status(msgspec.Struct):
+    """The answer of a sidecar's status API."""
+
     sources: list[Diagnosis]
 
 
 def diagnose_file(path: Path) -> list[Diagnosis]:
-    """Raises ``ValueError`` with a message for the user, as ``diagnose_url`` does."""
+    """Diagnose a saved page. Raises ``ValueError`` with a message for the user, as ``diagnose_url`` does."""
     text = read_text(path)
     try:
         page = parse(text)
@@ -40,7 +42,7 @@ def diagnose_file(path: Path) -> list[Diagnosis]:
 
 
 async def diagnose_url(url: URL, timeout: float, token_file: Path | None, ca_file: Path | None) -> list[Diagnosis]:
-    """``url`` is a metrics page, or just the server's address."""
+    """Diagnose a server. ``url`` is its metrics page, or just its address."""
     candidates = [url / path for path in _PAGES] if url.path in ("", "/") else [url]
     async with open_session() as session:
         try:
@@ -77,7 +79,7 @@ async def _find_page(
 async def _ask_sidecar(
     session: aiohttp.ClientSession, client: UpstreamClient, timeout: float
 ) -> list[Diagnosis] | None:
-    """Its own diagnosis has what its page has not: the fixes, and its engines' misleading figures."""
+    """A sidecar's own diagnosis. Unlike its metrics page, it has the fixes and the upstreams' misleading figures."""
     try:
         async with asyncio.timeout(timeout):
             body = await client.get(session, client.beside(STATUS_API.lstrip("/")))

@@ -6,6 +6,8 @@ from datetime import UTC, datetime
 
 
 class _Formatter(logging.Formatter):
+    """Formats a record as one line of logfmt or JSON."""
+
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json

@@ -11,7 +11,10 @@ from .lru_stack import LruStack
 
 @dataclass(frozen=True)
 class Curve:
-    """``sizes`` are the capacities, in blocks, at which hits rise; the two lists beside it have the hits at each."""
+    """A trace's hits at every capacity.
+
+    ``sizes`` are the capacities, in blocks, at which hits rise. ``hit_blocks`` and ``hit_tokens`` go with them.
+    """
 
     requests: int
     blocks: int
@@ -33,7 +36,7 @@ class Curve:
 
 
 def hit_curve(requests: Iterable[tuple[Sequence[Hashable], int]], block_tokens: int) -> Curve:
-    """From each request's chain of blocks and its length in tokens. Its hits are its leading run of cached blocks."""
+    """The curve for requests that are each a chain of blocks and a length in tokens. Only leading blocks can hit."""
     stack = LruStack()
     hits: Counter[int] = Counter()
     unfilled: Counter[int] = Counter()

@@ -1,4 +1,4 @@
-"""The vocabulary that engines and the exporter share. It imports neither torch nor aiohttp."""
+"""The report format, and the client that pushes reports to a sidecar. It imports neither torch nor aiohttp."""
 
 from .codec import decode, encode
 from .errors import ReportError

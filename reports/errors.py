@@ -1,8 +1,8 @@
-"""Why a report cannot be taken."""
+"""The errors raised for a report that cannot be accepted."""
 
 
 class ReportError(ValueError):
-    """The message names the path at fault, and the fix."""
+    """A report that cannot be accepted. The message names the path at fault, and the fix."""
 
 
 class ReportTooLargeError(ReportError):

@@ -21,7 +21,7 @@ from .types import Report
 
 DEFAULT_URL = "http://127.0.0.1:19841"
 _CLOSE_WAIT = 1.0
-# Well under the sidecar's default TTL of 30 s, so that one that restarts is soon up to date.
+# This is well under the default TTL of 30 s, so a sidecar that restarts is soon up to date.
 _MAX_BACKOFF = 5.0
 
 log = logging.getLogger("kvgauge.reporter")
@@ -39,7 +39,7 @@ def default_source() -> str:
 
 
 class Reporter:
-    """Calls ``function`` every ``interval`` seconds on a thread of its own, and pushes the ``Report`` it returns.
+    """A background thread that calls ``function`` every ``interval`` seconds and pushes the ``Report`` it returns.
 
     Nothing is queued: each attempt sends a fresh report, and one that fails is dropped, which loses nothing because
     counters are cumulative. Only a malformed argument raises, and only here in the constructor.
@@ -108,7 +108,7 @@ class Reporter:
             started = time.monotonic()
             sent = self._push(final=False)
             delay = self._interval if sent else max(self._interval, min(delay * 2, _MAX_BACKOFF))
-            # A slow report function still gets a rest, and so cannot take the interpreter from inference.
+            # Always pause, so that a slow report function cannot keep the interpreter from inference.
             if self._closing.wait(max(delay - (time.monotonic() - started), delay / 2)):
                 break
         self._push(self._final)

@@ -26,7 +26,7 @@ def json_schema() -> dict[str, Any]:
 
 
 def _as_on_the_wire(schema: Any) -> Any:
-    """The decoder is wider than the Python types: every integer is unsigned 64-bit, and any map's value may be null."""
+    """Widen the schema to what the decoder accepts: any unsigned 64-bit integer, and null as any map's value."""
     if isinstance(schema, list):
         return [_as_on_the_wire(item) for item in schema]
     if not isinstance(schema, dict):

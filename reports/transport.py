@@ -25,11 +25,15 @@ class RefusedError(Exception):
 
 
 class _Answer(msgspec.Struct):
+    """The sidecar's JSON answer to a push."""
+
     error: str = ""
     warnings: list[str] = []
 
 
 class _UnixConnection(http.client.HTTPConnection):
+    """An HTTP connection over a Unix socket."""
+
     def __init__(self, path: str) -> None:
         super().__init__("localhost", timeout=_TIMEOUT)
         self._path = path
@@ -41,7 +45,7 @@ class _UnixConnection(http.client.HTTPConnection):
 
 
 class Transport:
-    """For one thread. It keeps its connection, as a new one costs the sidecar about as much as a report does."""
+    """An HTTP client for one thread. It keeps its connection, as a new one costs the sidecar as much as a report."""
 
     def __init__(self, url: str, token_file: str | os.PathLike[str] | None) -> None:
         self._token_file = Path(token_file) if token_file else None

@@ -1,4 +1,4 @@
-"""One module an engine. Each has an ``ADAPTER``, and is found by being in this folder."""
+"""The adapters, one for each kind of upstream. Each module has an ``ADAPTER``, and is found by being here."""
 
 import importlib
 import pkgutil

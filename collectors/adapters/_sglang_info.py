@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class ServerInfo(Struct):
-    """Old releases answer with every argument, API keys included. Nothing but these fields is decoded."""
+    """The fields of ``/server_info`` that we decode. Old releases send every argument, API keys included."""
 
     version: str | None = None
     disable_radix_cache: bool | None = None
@@ -22,8 +22,8 @@ class ServerInfo(Struct):
 def prefix_cache_backend(info: ServerInfo, cache_class: str, sliding: bool) -> tuple[str | None, list[str]]:
     """The backend, and a warning for each flag that another silently overrides.
 
-    ``cache_class`` is the ``cache_type`` label, which the page has only after its first eviction. It alone tells the
-    C++ tree, which an environment variable selects.
+    ``cache_class`` is the ``cache_type`` label, which the page has only after its first eviction. It is the only sign
+    of the C++ tree, which an environment variable selects.
     """
     named = info.radix_cache_backend
     cpp = "_cpp" if "cpp" in f"{cache_class} {named}".lower() else ""

@@ -1,4 +1,4 @@
-"""llama.cpp's server."""
+"""The adapter for llama.cpp's server."""
 
 from ..adapter import Adapter, Reading
 from ..page import Page

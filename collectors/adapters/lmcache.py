@@ -1,4 +1,4 @@
-"""LMCache: inside an engine's process (``lmcache:``), or as a server of its own (``lmcache_mp_``)."""
+"""The adapter for LMCache, inside vLLM or SGLang (``lmcache:``) or as a server of its own (``lmcache_mp_``)."""
 
 from ..adapter import Adapter, Reading
 from ..page import Page, whole

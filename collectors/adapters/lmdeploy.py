@@ -1,4 +1,8 @@
-"""LMDeploy. Its usage is pinned space or resident space, by engine and by a variable, so neither is claimed."""
+"""The adapter for LMDeploy.
+
+Its usage figure means pinned space or resident space, depending on its backend and an environment variable. So it is
+exported as usage, and as neither of those.
+"""
 
 from ..adapter import Adapter, Reading, replicas
 from ..page import Page

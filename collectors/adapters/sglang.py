@@ -1,4 +1,4 @@
-"""SGLang, directly or through its router."""
+"""The adapter for SGLang, read directly or through its router."""
 
 from msgspec import Struct
 
@@ -52,11 +52,15 @@ STORAGE_TIERS: dict[str, HitTier] = {
 
 
 class Load(Struct):
+    """One rank's entry in ``/v1/loads``."""
+
     dp_rank: int | None = None
     num_used_tokens: int | None = None
 
 
 class Loads(Struct):
+    """The answer of ``/v1/loads``, which is more current than the gauges of an idle server."""
+
     loads: list[Load]
 
 
@@ -91,7 +95,7 @@ def read(page: Page, info: ServerInfo | None = None, loads: Loads | None = None)
 
 
 def _leader(replica: Page) -> Page:
-    """What a replica's first rank says; the others repeat it. An empty priority stands for all of them."""
+    """The series of a replica's first rank, which the others repeat. An empty priority is the sum of all priorities."""
     return replica.narrow(priority="").lowest(*RANK_LABELS)
 
 
@@ -102,21 +106,7 @@ def _pools(reading: Reading, page: Page, loads: Loads | None) -> None:
         reading.capacity_blocks["device"] = capacity // page_size
     reading.schedule.active_seqs, reading.schedule.waiting_seqs = page.count(RUNNING), page.count(WAITING)
 
-    # As in SGLang's own figure, the fullest pool counts. One that the model lacks reads 0, and so never does.
-    used = page.value(POOLS["kv"][0], OLD_USED)
-    exact = share(used, capacity) if page.samples(POOLS["kv"][0]) else page.value(FULL_USAGE)
-    rounded = page.value(ROUNDED_USAGE)
-    if (
-        exact is None
-        and (guess := share(used, capacity)) is not None
-        and (rounded is None or abs(guess - rounded) < 0.006)
-    ):
-        exact = guess
-    pinned = (
-        rounded
-        if exact is None
-        else max([exact, *(each.value for name in OTHER_USAGES for each in page.samples(name))])
-    )
+    rounded, pinned = page.value(ROUNDED_USAGE), _pinned_share(page, capacity)
     true, why = pinned, "It is rounded to two decimals."
     if _may_be_stale(page):
         now = {str(load.dp_rank or 0): load.num_used_tokens for load in (loads.loads if loads else ())}
@@ -126,13 +116,7 @@ def _pools(reading: Reading, page: Page, loads: Loads | None) -> None:
     reading.schedule.cache_usage = device.pinned_ratio = pinned if true is None else true
     reading.mislead("sglang:token_usage", rounded, true, why)
 
-    filled = []
-    for pool, names in POOLS.items():
-        held, evictable, available = (page.value(name) for name in names)
-        if held is not None and evictable is not None:
-            size = capacity if pool == "kv" and capacity else available is not None and held + evictable + available
-            filled += [(held + evictable) / size] if size else []
-    device.resident_ratio = max(filled, default=None)
+    device.resident_ratio = _resident_share(page, capacity)
     others = (*POOLS["swa"], *POOLS["mamba"], *WINDOW_CAPACITIES, *OTHER_USAGES)
     reading.hybrid = any(sample.value for name in others for sample in page.samples(name))
 
@@ -144,11 +128,39 @@ def _pools(reading: Reading, page: Page, loads: Loads | None) -> None:
     reading.absent["residency"] = ("no_traffic", None) if pinned is None else ("disabled", EVENTS_FIX)
 
 
+def _pinned_share(page: Page, capacity: int | None) -> float | None:
+    """The usage, with more precision than SGLang's rounded gauge where the page allows it."""
+    rounded, from_tokens = page.value(ROUNDED_USAGE), share(page.value(POOLS["kv"][0], OLD_USED), capacity)
+    exact = from_tokens if page.samples(POOLS["kv"][0]) else page.value(FULL_USAGE)
+    if exact is None and from_tokens is not None:
+        # An old release's count of used tokens is trusted only if it agrees with the rounded gauge.
+        agrees = rounded is None or abs(from_tokens - rounded) < 0.006
+        exact = from_tokens if agrees else None
+    if exact is None:
+        return rounded
+    # As in SGLang's own figure, the fullest pool counts. A pool that the model lacks reads 0, so it never does.
+    return max([exact, *(sample.value for name in OTHER_USAGES for sample in page.samples(name))])
+
+
+def _resident_share(page: Page, capacity: int | None) -> float | None:
+    """The share of the fullest pool that holds data."""
+    shares = []
+    for pool, names in POOLS.items():
+        held, evictable, available = (page.value(name) for name in names)
+        if held is None or evictable is None:
+            continue
+        size: float | None = capacity if pool == "kv" else None
+        if not size and available is not None:
+            size = held + evictable + available
+        if size:
+            shares.append((held + evictable) / size)
+    return max(shares, default=None)
+
+
 def _may_be_stale(page: Page) -> bool:
-    """Tokens are held, yet no request is running: the gauges may be left over from the last prefill."""
-    return any(sample.value for sample in page.samples(POOLS["kv"][0])) and 0 in {
-        s.value for s in page.samples(RUNNING)
-    }
+    """Whether tokens are held while no request is running. The gauges may then be left from the last prefill."""
+    holds_tokens = any(sample.value for sample in page.samples(POOLS["kv"][0]))
+    return holds_tokens and any(sample.value == 0 for sample in page.samples(RUNNING))
 
 
 def _traffic(reading: Reading, replica: Page, leader: Page) -> None:
@@ -161,14 +173,14 @@ def _traffic(reading: Reading, replica: Page, leader: Page) -> None:
     reading.prefix_cache.evicted_tokens = evicted
     # Bytes, unlike tokens, differ from rank to rank.
     moved = [total for name in MOVED if (total := replica.total(name)) is not None]
-    if moved and (
-        "dp_rank" in replica.labels(MOVED[0]) | replica.labels(MOVED[1]) or not replica.labels(CAPACITY).get("dp_rank")
-    ):
+    bytes_have_a_rank = any("dp_rank" in replica.labels(name) for name in MOVED)
+    is_only_replica = not replica.labels(CAPACITY).get("dp_rank")
+    if moved and (bytes_have_a_rank or is_only_replica):
         reading.residency.transfer_bytes = sum(moved)
 
 
 def _by_tier(page: Page, counts: dict[str, int]) -> dict[HitTier, int]:
-    """From hits by SGLang's own names. ``total`` is not a sum, but the hits that it has no tier for."""
+    """Hits by our tiers, from hits by SGLang's names. Its ``total`` is not a sum, but the hits that have no tier."""
     storage = next(filter(None, page.label_values("storage_backend", *STORAGE)), "")
     hits: dict[HitTier, int] = {"device": 0}
     for name, tokens in counts.items():

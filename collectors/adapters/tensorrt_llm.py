@@ -1,4 +1,4 @@
-"""TensorRT-LLM's ``/prometheus/metrics``. Its ``/metrics`` is JSON, and is emptied by being read."""
+"""The adapter for TensorRT-LLM's ``/prometheus/metrics``. Its ``/metrics`` is JSON, and is emptied by being read."""
 
 from ..adapter import Adapter, Reading, replicas
 from ..page import Page
@@ -21,7 +21,7 @@ def read(page: Page) -> list[Reading]:
         reading.schedule.cache_usage = device.pinned_ratio = part.value(USAGE)
         reading.schedule.active_seqs, reading.schedule.waiting_seqs = part.count(RUNNING), part.count(WAITING)
         reading.absent = dict.fromkeys(("usage", "capacity", "prefix_hits"), ("disabled", FIX))
-        # With a second pool, the count of blocks may take in the host's.
+        # With a second pool, the count of blocks may include the host's.
         if part.samples(HOST_USAGE):
             reading.absent["capacity"] = ("unsupported", None)
         elif size and (blocks := part.count(BLOCKS)):

@@ -1,4 +1,4 @@
-"""vLLM: V0 and V1, under the old names and the new."""
+"""The adapter for vLLM, V0 and V1, under its old metric names and its new ones."""
 
 from ...reports.tiers import HitTier
 from ..adapter import EVENTS_FIX, Adapter, Reading, replicas
@@ -24,13 +24,13 @@ FAMILIES = (
     *(QUERIES, HITS, OLD_QUERIES, OLD_HITS, EXTERNAL_QUERIES, EXTERNAL_HITS, HITS_BY_TIER),
     *(HOST_PINNED, HOST_CONFIG, SIMPLE_USED, SIMPLE_CONFIG, *MOVED, OLD_MOVED),
 )
-TIERS: dict[str, HitTier] = {"device": "device", "host": "host", "disk": "disk", "p2p": "remote"}
+TIER_OF_SOURCE: dict[str, HitTier] = {"device": "device", "host": "host", "disk": "disk", "p2p": "remote"}
 STATS_FIX = "Start vLLM without --disable-log-stats."
 
 
 def read(page: Page) -> list[Reading]:
-    engines = list(replicas(page, "engine", *FAMILIES))
-    for reading, part in engines:
+    ranks = list(replicas(page, "engine", *FAMILIES))
+    for reading, part in ranks:
         schedule = reading.schedule
         schedule.cache_usage = reading.tier("device").pinned_ratio = part.value(*USAGE)
         schedule.active_seqs, schedule.waiting_seqs = part.count(RUNNING), part.count(WAITING)
@@ -41,28 +41,31 @@ def read(page: Page) -> list[Reading]:
             "residency": ("disabled", EVENTS_FIX),
             "forecast": ("disabled", EVENTS_FIX),
         }
-        _capacity(reading, part.labels(CONFIG), len(engines))
+        _capacity(reading, part.labels(CONFIG), len(ranks))
         _offload(reading, part)
         _hits(reading, part)
-    return [reading for reading, _ in engines]
+    return [reading for reading, _ in ranks]
 
 
 def _number(labels: dict[str, str], name: str) -> int | None:
-    """A label that holds a size. Unset, it reads ``None``."""
+    """The size in a label, or ``None`` if the label is missing, 0 or not a number."""
     text = labels.get(name, "")
-    return int(text) or None if text.isdecimal() and len(text) < 20 else None
+    is_size = text.isdecimal() and len(text) < 20
+    return (int(text) or None) if is_size else None
 
 
-def _capacity(reading: Reading, config: dict[str, str], engines: int) -> None:
+def _capacity(reading: Reading, config: dict[str, str], ranks: int) -> None:
     size, blocks, stated = (_number(config, name) for name in ("block_size", "num_gpu_blocks", "kv_cache_size_tokens"))
-    # Under data parallelism num_gpu_blocks is the engines' sum, unless the page shows it to be one engine's.
-    if blocks and size and not ("kv_cache_size_tokens" in config and stated in (None, blocks * size)):
-        blocks //= engines
+    if blocks and size:
+        # Under data parallelism num_gpu_blocks is the sum over all ranks, unless the page shows it to be one rank's.
+        counts_one_rank = "kv_cache_size_tokens" in config and stated in (None, blocks * size)
+        if not counts_one_rank:
+            blocks //= ranks
     if not blocks or not size:
         reading.tier("device").capacity_tokens = stated
         return
     # V1, which has the engine label, keeps one block back and leaves it out of usage.
-    usable = reading.capacity_blocks["device"] = blocks - ("engine" in config)
+    usable = reading.capacity_blocks["device"] = blocks - 1 if "engine" in config else blocks
     reading.tier("device").capacity_tokens = usable * size if stated in (None, blocks * size) else stated
 
 
@@ -105,7 +108,7 @@ def _hits(reading: Reading, page: Page) -> None:
     queries = page.count(QUERIES)
     by_tier: dict[HitTier, int] = {}
     for name, tokens in page.totals(HITS_BY_TIER, "source").items():
-        tier = TIERS.get(name, "unknown")
+        tier = TIER_OF_SOURCE.get(name, "unknown")
         # Every tier's series starts at 0, whether or not there is such a tier.
         if tokens or tier == "device" or (tier == "host" and page.samples(HOST_PINNED)):
             by_tier[tier] = by_tier.get(tier, 0) + tokens
@@ -129,6 +132,7 @@ def _hits(reading: Reading, page: Page) -> None:
 
 
 def _recounts_waiting_requests(reading: Reading, page: Page) -> bool:
+    """Whether this release counts a waiting request at every step, which shows as far more lookups than prompts."""
     prompt = page.count(PROMPT_TOKENS)
     if prompt is None or not reading.hit_counts or reading.schedule.waiting_seqs:
         return False

@@ -1,4 +1,4 @@
-"""The blocks in one medium of one publisher."""
+"""The set of blocks in one medium of one publisher, and each tier's counters."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -11,7 +11,7 @@ from ...reports.types import LifetimeBound
 _BOUNDS: tuple[LifetimeBound, ...] = get_args(LifetimeBound)
 _SECONDS = [float(bound) for bound in _BOUNDS]
 _MAX_LIFETIME = 10 * 365 * 86400
-_TIERS: dict[str, Tier] = {
+_TIER_OF_MEDIUM: dict[str, Tier] = {
     "gpu": "device",
     "cpu": "host",
     "cpu_pinned": "host",
@@ -24,12 +24,12 @@ _TIERS: dict[str, Tier] = {
 
 
 def tier_of(medium: str, locality: str | None) -> Tier | None:
-    tier = _TIERS.get(medium)
+    tier = _TIER_OF_MEDIUM.get(medium)
     return "remote" if tier == "disk" and (locality or "").lower() == "remote" else tier
 
 
 class TierCounters:
-    """One tier's counters. They outlive gaps, clears and engine restarts."""
+    """One tier's stores, removals and block lifetimes. They keep counting across gaps, clears and restarts."""
 
     def __init__(self) -> None:
         self.stored = 0
@@ -38,7 +38,7 @@ class TierCounters:
         self._seconds = 0.0
 
     def lived(self, seconds: float, blocks: int) -> None:
-        if 0 <= seconds <= _MAX_LIFETIME:  # Else the engine's clock was stepped.
+        if 0 <= seconds <= _MAX_LIFETIME:  # Anything else comes from a step in the upstream's clock.
             self._lifetimes[bisect_left(_SECONDS, seconds)] += blocks
             self._seconds += seconds * blocks
 
@@ -48,7 +48,10 @@ class TierCounters:
 
 
 class BlockSet:
-    """When each block was stored. With ``counts_copies``, a block stored twice is there until it is removed twice."""
+    """The blocks in one medium, each with the time at which it was stored.
+
+    With ``counts_copies``, a block that was stored twice stays until it has been removed twice.
+    """
 
     def __init__(self, tier: Tier | None, counts_copies: bool) -> None:
         self.tier = tier
@@ -57,7 +60,7 @@ class BlockSet:
         self.clear()
 
     def __len__(self) -> int:
-        return len(self.blocks) + self._spare
+        return len(self.blocks) + self._extra_copies
 
     def clear(self) -> None:
         self.blocks: dict[int, float] = {}
@@ -65,7 +68,7 @@ class BlockSet:
 
     def forget_copies(self) -> None:
         self._copies: Counter[int] = Counter()
-        self._spare = 0
+        self._extra_copies = 0
 
     def store(self, keys: list[int], time: float) -> None:
         blocks = self.blocks
@@ -74,11 +77,11 @@ class BlockSet:
                 blocks[key] = time
             elif self.counts_copies:
                 self._copies[key] += 1
-                self._spare += 1
+                self._extra_copies += 1
 
     def remove(self, keys: list[int], time: float, traffic: TierCounters | None) -> list[int]:
-        """Returns the blocks that are now gone, with those that were stored before tracking began."""
-        if self._spare:
+        """Returns the blocks that are now gone, including any that were stored before tracking began."""
+        if self._extra_copies:
             keys = [key for key in keys if key not in self._copies or not self._remove_copy(key)]
         pop = self.blocks.pop
         times = [pop(key, None) for key in keys]
@@ -89,7 +92,7 @@ class BlockSet:
         return keys
 
     def _remove_copy(self, key: int) -> bool:
-        self._spare -= 1
+        self._extra_copies -= 1
         self._copies[key] -= 1
         if not self._copies[key]:
             del self._copies[key]

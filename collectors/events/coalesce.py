@@ -1,4 +1,4 @@
-"""A batch's many small events as a few large steps."""
+"""Coalescing a batch's many small events into a few large steps, which are faster to apply."""
 
 from dataclasses import dataclass, field
 
@@ -11,7 +11,7 @@ SLICE = 2048
 
 @dataclass(slots=True)
 class Change:
-    """Several events' removals from one pool, and then their stores."""
+    """One step: the removals of several events from one medium, and then their stores."""
 
     pool: BlockSet
     removed: list[int] = field(default_factory=list)
@@ -20,7 +20,7 @@ class Change:
 
 
 class CoalescedBatch:
-    """A batch's steps. Events join their pool's last change, wherever that gives what they would in their order."""
+    """A batch's steps. An event joins its medium's latest step, unless that would change the result."""
 
     def __init__(self) -> None:
         self.steps: list[Change | Cleared | Unreadable] = []

@@ -1,4 +1,4 @@
-"""One publisher's cache, as its events describe it, and how much of that is known for sure."""
+"""The tracker: one publisher's cache, as its KV events describe it."""
 
 from collections.abc import Iterator
 from itertools import filterfalse
@@ -7,13 +7,13 @@ from ...forecast.evictions import SCALES, EvictedBlocks
 from ...reports.tiers import Tier
 from .block_set import BlockSet, TierCounters, tier_of
 from .coalesce import SLICE, Change, CoalescedBatch
+from .run_state import RunState
 from .wire import Cleared, Hash, Message, Removed, Stored, Unreadable
 
 MAX_POOLS = 16
 # The largest prime below 2^60. An int of 60 bits takes 32 bytes in CPython, and one of 64 bits takes 48.
 _MODULUS = 2**60 - 93
-_MANY = 2
-# What an event costs beyond its blocks, in blocks.
+# The fixed work of one event, counted in blocks.
 _OVERHEAD = 8
 
 
@@ -22,78 +22,59 @@ def _keys(hashes: list[Hash], salt: int) -> list[int]:
 
 
 class Tracker:
-    """The blocks held are always ones that really are cached; ``knows`` says whether they are all of them."""
+    """Applies one publisher's batches to a set of blocks for each medium, and keeps the evicted blocks in order.
+
+    Every tracked block really is cached. ``run.knows`` says whether the tracked blocks are all that is cached.
+    """
 
     def __init__(self, max_blocks: int) -> None:
         self.max_blocks = max_blocks
+        self.run = RunState()
         self.device = BlockSet("device", counts_copies=True)
-        self.pools: dict[tuple[str, str | None, str | None], BlockSet] = {}
+        self.pools: dict[tuple[str, str | None, str | None], BlockSet] = {}  # The other media.
         self.traffic: dict[Tier | None, TierCounters] = {"device": TierCounters()}
         self.evicted = EvictedBlocks()
-        self.grouped = False
+        self.capacity: int | None = None  # The device's, in blocks, from the upstream's metrics page.
+        self.grouped = False  # Whether events have named several cache groups, as a hybrid model's do.
         self.overflowed = False
         self.reloaded_tokens = 0
         self.gaps = 0
         self.malformed = 0
-        # Told from the engine's page.
-        self.capacity: int | None = None
-        self.first_may_be_one = False
-        # Changes whenever the events stop describing all that happened since they were last looked at.
-        self.epoch = 0
-        self.runs = 0
-        self.next: int | None = None
-        self.time = 0.0
-        self._counted_to = 0
-        self._missed = _MANY
-        self._recovered: set[Tier | None] = set()
-        self._disk_outlived_a_run = False
 
     def __len__(self) -> int:
         return self._resident() + len(self.evicted.stack)
 
-    @property
-    def from_origin(self) -> bool:
-        """SGLang's batch 0 goes out at start-up, before anyone can have subscribed, and stores nothing."""
-        return self._missed <= self.first_may_be_one
-
-    def knows(self, tier: Tier) -> bool:
-        return tier in self._recovered or (self.from_origin and not (tier == "disk" and self._disk_outlived_a_run))
-
     def recover(self, tier: Tier | None) -> None:
-        self._recovered.add(tier)
+        """Treat a tier's contents as fully known again."""
+        self.run.recover(tier)
         self.overflowed = False
 
     def restart(self) -> None:
-        """The next batch is of a new run of the engine."""
+        """The upstream has restarted, so the next batch belongs to a new run."""
         self.rewind()
-        self.runs += 1
+        self.run.restarts += 1
         self._begin_run()
 
     def rewind(self) -> None:
-        """Start afresh. The next batch tells whether it is of a new run; if not, none is counted a second time."""
+        """Forget all blocks and the position. The next batch shows whether it belongs to a new run."""
         self._forget()
-        self.next = None
+        self.run.next_sequence = None
 
     def apply(self, message: Message, history: bool = False) -> Iterator[None]:
         """Take the next batch, yielding between slices. ``history`` is a replay of the time before tracking began."""
-        if self.next is None:
-            if message.sequence < self._counted_to and (not history or message.time > self.time):
+        if self.run.next_sequence is None:
+            if self.run.is_from_new_run(message.sequence, message.time, history):
                 self._begin_run()
-            self._missed = min(message.sequence, _MANY)
-            self.epoch += history
-        elif message.sequence != self.next:
-            self._lose()
-        self.next, self.time = message.sequence + 1, message.time
-        # A whole history restores the totals from before a sidecar restart. Part of one would read as a burst.
-        counted = message.sequence >= self._counted_to and (not history or self._missed < _MANY)
-        self._counted_to = max(self._counted_to, self.next)
+        elif message.sequence != self.run.next_sequence:
+            self._note_gap()
+        counted = self.run.advance(message.sequence, message.time, history)
 
-        # Depths are those from before the batch, so all of it is weighed before any of it takes effect.
+        # The forecast needs each block's depth from before the batch, so the whole batch is read before any is applied.
         coalesced = CoalescedBatch()
         yield from self._coalesce(message, coalesced)
         done = 0
         for step in coalesced.steps:
-            if self.next is None:  # Between two slices, a page showed that the engine has restarted.
+            if self.run.next_sequence is None:  # Between two slices, a page showed that the upstream has restarted.
                 return
             if isinstance(step, Change):
                 self._change(step, message.time, counted)
@@ -103,7 +84,7 @@ class Tracker:
             else:
                 self.malformed += 1
                 if step.changed_blocks:
-                    self._lose()
+                    self._note_gap()
             if (done := done + _OVERHEAD) >= SLICE:
                 done = 0
                 yield
@@ -138,10 +119,11 @@ class Tracker:
                     self._note_returning_blocks(keys, hashes[start - 1] if start else event.parent_block_hash)
 
     def _note_returning_blocks(self, keys: list[int], parent: Hash | None) -> None:
+        """Tell the forecast about stored blocks that had been evicted and were computed again."""
         computed = uncached = list(filterfalse(self.device.blocks.__contains__, keys))
         for pool in self.pools.values():
             computed = list(filterfalse(pool.blocks.__contains__, computed))
-        # A block that came up from a lower tier is among the engine's hits already.
+        # A block that came up from a lower tier is among the upstream's own hits already.
         self.reloaded_tokens += (len(uncached) - len(computed)) * self.device.block_tokens
         if not computed or computed[0] not in self.evicted.stack:
             return
@@ -149,7 +131,7 @@ class Tracker:
             parent_key = None if parent is None else _keys([parent], 0)[0]
             self.evicted.recomputed(computed, parent_key, self.device.block_tokens, self.capacity)
         else:
-            self.epoch += 1
+            self.run.epoch += 1
 
     def _pool(self, event: Stored | Removed) -> BlockSet | None:
         medium = (event.medium or "gpu").lower()
@@ -173,38 +155,38 @@ class Tracker:
         room = self.max_blocks - self._resident()
         if room < 0:
             self.overflowed = True
-            self._lose()
+            self._note_gap()
             return
         if pool is self.device:
             stack.limit = None
             stack.push_all(gone)
             stack.remove_all(change.stored)
-        # One capacity deeper than the largest scale needs: a batch's evictions come before its returns leave the stack.
+        # The largest scale needs one capacity less than this. The extra is for a batch's evictions, which enter the
+        # stack before its returning blocks leave it.
         stack.resize(min(room, SCALES[-1] * self.capacity) if self.capacity else room)
 
     def _resident(self) -> int:
         return len(self.device.blocks) + sum(len(pool.blocks) for pool in self.pools.values())
 
     def _clear(self) -> None:
-        """vLLM's clear is its device pool's alone. SGLang's, known by its name for the medium, empties the host too."""
+        """vLLM clears only its device. SGLang clears its host tier too, which it alone calls ``cpu_pinned``."""
         self.evicted.clear()
         for pool in (self.device, *(pool for key, pool in self.pools.items() if key[0] == "cpu_pinned")):
             pool.clear()
             self.recover(pool.tier)
 
     def _begin_run(self) -> None:
-        self._counted_to, self.overflowed = 0, False
-        self._disk_outlived_a_run = "disk" in self.traffic  # Its files stay, and the new run does not announce them.
+        self.overflowed = False
+        self.run.begin(had_disk="disk" in self.traffic)
 
-    def _lose(self) -> None:
+    def _note_gap(self) -> None:
         self._forget()
         self.gaps += 1
-        self.epoch += 1
+        self.run.epoch += 1
 
     def _forget(self) -> None:
-        """Any block may have been removed unseen, so none is kept."""
-        self._missed = _MANY
-        self._recovered.clear()
+        """Drop all blocks, since any of them may have been removed by an event that we did not see."""
+        self.run.forget()
         self.evicted.clear()
         for pool in (self.device, *self.pools.values()):
             pool.clear()

@@ -24,10 +24,12 @@ _Word = Annotated[str, Meta(max_length=64)]
 
 
 class MalformedError(ValueError):
-    pass
+    """A message that is not a batch of KV events."""
 
 
 class Stored(Struct, tag="BlockStored", gc=False):
+    """Blocks entered a medium. They follow ``parent_block_hash`` in one prompt."""
+
     block_hashes: _Hashes = []
     parent_block_hash: Hash | None = None
     block_size: Annotated[int, Meta(ge=0, le=2**20)] | None = None
@@ -38,6 +40,8 @@ class Stored(Struct, tag="BlockStored", gc=False):
 
 
 class Removed(Struct, tag="BlockRemoved", gc=False):
+    """Blocks left a medium."""
+
     block_hashes: _Hashes = []
     medium: _Word | None = None
     group_idx: int | None = None
@@ -46,7 +50,7 @@ class Removed(Struct, tag="BlockRemoved", gc=False):
 
 
 class Cleared(Struct, tag="AllBlocksCleared"):
-    pass
+    """The cache was emptied."""
 
 
 class Unreadable(Struct):
@@ -56,6 +60,8 @@ class Unreadable(Struct):
 
 
 class _StoredArray(Struct, tag="BlockStored", array_like=True, gc=False):
+    """``Stored``, from a publisher that sends events as arrays."""
+
     block_hashes: _Hashes = []
     parent_block_hash: Hash | None = None
     skipped_tokens: Raw = Raw()
@@ -68,24 +74,32 @@ class _StoredArray(Struct, tag="BlockStored", array_like=True, gc=False):
 
 
 class _RemovedArray(Struct, tag="BlockRemoved", array_like=True, gc=False):
+    """``Removed``, as an array."""
+
     block_hashes: _Hashes = []
     medium: _Word | None = None
     group_idx: int | None = None
 
 
 class _ClearedArray(Struct, tag="AllBlocksCleared", array_like=True):
-    pass
+    """``Cleared``, as an array."""
 
 
 class _Typed(Struct):
+    """Any event, read only for its type."""
+
     type: str
 
 
 class _TypedArray(Struct, array_like=True):
+    """Any event in array form, read only for its type."""
+
     type: str
 
 
 class _WireBatch(Struct, array_like=True):
+    """A message's payload, with its events still undecoded."""
+
     time: float
     events: Annotated[list[Raw], Meta(max_length=MAX_EVENTS)]
     rank: Annotated[int, Meta(ge=0, le=MAX_RANK)] | None = None
@@ -104,32 +118,34 @@ _as_array: Any = msgspec.msgpack.Decoder(_StoredArray | _RemovedArray | _Cleared
 
 
 class Message(NamedTuple):
+    """One batch of events, with its sequence number."""
+
     sequence: int
     time: float
     rank: int | None
     raw_events: list[Raw]
 
     def events(self) -> Iterator[Event]:
-        """Decoded a few at a time, less those of a type that is not known."""
+        """The events, decoded a few at a time. Those of an unknown type are left out."""
         hashes = 0
         for start in range(0, len(self.raw_events), _AT_A_TIME):
             events: list[Event] = []
-            run: Removed | None = None
+            removals: Removed | None = None
             for event in map(_event, self.raw_events[start : start + _AT_A_TIME]):
                 if isinstance(event, (Stored, Removed)) and (hashes := hashes + len(event.block_hashes)) > MAX_HASHES:
                     yield from (*events, Unreadable(changed_blocks=True))
                     return
-                # vLLM sends an event for each block that it removes; a run of them is handled faster as one.
-                if run is not None and isinstance(event, Removed) and _place(event) == _place(run):
-                    run.block_hashes += event.block_hashes
+                # vLLM sends an event for each block that it removes; consecutive ones are merged for speed.
+                if removals is not None and isinstance(event, Removed) and _place(event) == _place(removals):
+                    removals.block_hashes += event.block_hashes
                 elif event is not None:
                     events.append(event)
-                    run = event if isinstance(event, Removed) else None
+                    removals = event if isinstance(event, Removed) else None
             yield from events
 
 
 def decode_message(frames: Sequence[bytes]) -> Message:
-    """The sequence number and the batch are the last two frames, live and in both shapes of a replay."""
+    """Decode a live or a replayed message. In both, the last two frames are the sequence number and the batch."""
     if len(frames) < 2 or len(frames[-2]) != 8:
         raise MalformedError("it has no 8-byte sequence number")
     try:

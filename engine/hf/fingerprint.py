@@ -4,8 +4,8 @@ import json
 import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -84,9 +84,7 @@ class Fingerprinter:
         self._facts = facts
         self._lock = threading.Lock()
         self._digests: dict[str, tuple[object, str]] = {}
-        self._defaults: dict[str, Any] = {}
-        with suppress(Exception):  # A config class with required arguments has no defaults, so all settings count.
-            self._defaults = type(facts.config)().to_dict()
+        self._defaults = _default_settings(facts.config.__class__)
 
     def fingerprint(self) -> Fingerprint:
         model = self._facts.model
@@ -130,6 +128,14 @@ class Fingerprinter:
                 digests = dict(zip(distinct, pool.map(_hash_tensor, distinct.values()), strict=True))
             self._digests |= {name: (marks[name], digests[marks[name]]) for name in stale}
         return {name: self._digests[name][1] for name in tensors}
+
+
+@cache
+def _default_settings(config_class: Any) -> dict[str, Any]:
+    try:
+        return dict(config_class().to_dict())
+    except Exception:  # A config class with required arguments has no defaults, so all of its settings count.
+        return {}
 
 
 def _summary(value: object) -> str:

@@ -27,7 +27,7 @@ def bind(address: str, flag: str) -> socket.socket:
 def _bind_tcp(host: str, port: int) -> socket.socket:
     if not host and socket.has_dualstack_ipv6():
         return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=_BACKLOG)
-    # IPv4 first: that is where clients of "localhost" on a host with both will be pointed by default.
+    # If a name such as "localhost" has both kinds of address, take the IPv4 one, which clients use by default.
     family, *_, address = min(socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM))
     return socket.create_server(address, family=family, backlog=_BACKLOG)
 

@@ -24,7 +24,7 @@ class RefusalError(Exception):
 
 
 class BodyReader:
-    """Bodies take turns from when they turn out large until they are decoded. Small ones never wait."""
+    """Reads request bodies. Only a few large ones are in memory at a time; small ones never wait."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit

@@ -22,7 +22,7 @@ _throttle = LogThrottle(log)
 
 
 def _not_the_clients_fault(record: logging.LogRecord) -> bool:
-    """aiohttp logs every malformed request as an error; the client has its 400 already."""
+    """A log filter that drops aiohttp's errors about malformed requests. Their senders get a 400."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
@@ -30,9 +30,10 @@ log.addFilter(_not_the_clients_fault)
 
 
 class Listener:
-    """At the limit, the connection that has gone longest without a request makes way, so idlers lock nobody out.
+    """Serves one aiohttp application on some sockets.
 
-    ``tls`` is asked at every connection, which is how a renewed certificate takes effect.
+    At the connection limit, the one that has been idle longest is closed, so idle clients cannot lock others out.
+    ``tls`` is called for every connection, so that a renewed certificate takes effect.
     """
 
     def __init__(self, app: web.Application, tls: Callable[[], ssl.SSLContext | None] = lambda: None) -> None:
@@ -48,7 +49,7 @@ class Listener:
             lingering_time=2,
             shutdown_timeout=1,
         )
-        # By descriptor, the least recently used first; the timer runs until the first request.
+        # By descriptor, least recently used first. Each timer closes its connection unless a request comes first.
         self._connections: dict[int, tuple[socket.socket, asyncio.TimerHandle]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -110,6 +111,6 @@ class Listener:
 
 
 def _hang_up(connection: socket.socket) -> None:
-    """The transport that owns the socket then reads its end, and closes it."""
+    """Shut a socket down. The transport that owns it then sees the end of the stream, and closes it."""
     with contextlib.suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)

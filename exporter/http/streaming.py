@@ -1,4 +1,4 @@
-"""Sending large answers a piece at a time, so that readers who stop reading hold little memory, and not for long."""
+"""Sending large responses a piece at a time, so that a client that stops reading holds little memory, briefly."""
 
 import asyncio
 import contextlib
@@ -10,13 +10,13 @@ from isal import isal_zlib
 
 ANSWERS_AT_ONCE = 4
 WRITE_TIMEOUT = 10.0
-# While other answers wait for their turn.
+# The shorter timeout that applies while other responses are waiting.
 CROWDED_WRITE_TIMEOUT = 0.5
 _PIECE = 256 * 1024
 
 
 class ResponseStreamer:
-    """One thread makes all the answers, so probes and pushes are served meanwhile."""
+    """Builds responses on a worker thread and streams them, so that probes and pushes are served meanwhile."""
 
     def __init__(self) -> None:
         self._worker = ThreadPoolExecutor(1, "kvgauge-render")

@@ -37,6 +37,8 @@ def json_response(content: object, status: int = 200) -> web.Response:
 
 
 class PushRoutes:
+    """The push API: posting, listing and deleting reports, with the counters of what it accepted and refused."""
+
     def __init__(
         self, store: PushedReports, max_body: int, upstreams: Collection[str], token_file: Path | None
     ) -> None:

@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ...collectors.adapter import Reading
-from ...collectors.events.replica import Replica
-from ...collectors.events.wire import MAX_RANK
 from ...collectors.metrics.samples import Sample
 from ...collectors.metrics.table import EVENT_BATCHES, EVENT_BLOCKS, EVENT_GAPS, EVENTS_MALFORMED
 from ...collectors.rows import NO_LABELS, Labels
 from ...collectors.snapshot import Snapshot
 
+# The tracker and ZeroMQ are imported when first used, so that a sidecar without events never loads them.
 if TYPE_CHECKING:
+    from ...collectors.adapter import Reading
+    from ...collectors.events.replica import Replica
     from .subscriber import Subscriber
 
 log = logging.getLogger("kvgauge.events")
@@ -23,16 +23,16 @@ log = logging.getLogger("kvgauge.events")
 
 @dataclass
 class _Feed:
-    """One upstream's events. With one endpoint, rank N is found at its port plus N; with several, each is a rank's."""
+    """One upstream's events. With one endpoint, rank N is at its port plus N. Otherwise each rank has its own."""
 
     endpoints: list[tuple[str, bool]]
     replays: list[str]
     subscribers: dict[int, "Subscriber | None"] = field(default_factory=dict)
-    replicas: dict[int, Replica] = field(default_factory=dict)
+    replicas: dict[int, "Replica"] = field(default_factory=dict)
 
 
 class EventFeeds:
-    """Raises ``ValueError`` if an endpoint cannot be used."""
+    """The event subscribers of all upstreams. The constructor raises ``ValueError`` if an endpoint cannot be used."""
 
     def __init__(
         self,
@@ -73,7 +73,9 @@ class EventFeeds:
         replicas = self._feeds[name].replicas.values()
         return not any(replica.joined for replica in replicas) or any(replica.needs_page for replica in replicas)
 
-    def join(self, name: str, backend: str, reading: Reading, restarts: int) -> None:
+    def join(self, name: str, backend: str, reading: "Reading", restarts: int) -> None:
+        from ...collectors.events.wire import MAX_RANK
+
         label = reading.dp_rank or "0"
         if "forecast" in reading.elsewhere or not re.fullmatch(r"[0-9]{1,4}", label) or int(label) > MAX_RANK:
             return
@@ -96,7 +98,9 @@ class EventFeeds:
             for metric, total in totals.items():
                 yield Sample(metric, Labels(source=name), NO_LABELS, total)
 
-    def _replica(self, feed: _Feed, rank: int) -> Replica:
+    def _replica(self, feed: _Feed, rank: int) -> "Replica":
+        from ...collectors.events.replica import Replica
+
         if rank not in feed.replicas:
             feed.replicas[rank] = Replica(self._max_blocks)
             replicas = [replica for each in self._feeds.values() for replica in each.replicas.values()]
@@ -105,9 +109,9 @@ class EventFeeds:
         return feed.replicas[rank]
 
     def _subscribe(self, feed: _Feed, rank: int, endpoint: str, bind: bool, replay: str | None) -> "Subscriber":
-        from .subscriber import Subscriber  # A sidecar without events never loads ZeroMQ.
+        from .subscriber import Subscriber
 
-        def replica_of(sent: int | None) -> Replica:
+        def replica_of(sent: int | None) -> "Replica":
             replica = self._replica(feed, rank if sent is None else sent)
             replica.can_replay = replay is not None
             return replica

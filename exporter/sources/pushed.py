@@ -10,7 +10,7 @@ from ...common.log_throttle import LogThrottle
 from ...reports import Report
 
 FORGET_AFTER = 15 * 60.0
-_RIVALS = "Two senders take turns under this name, so its counters jump. Give each its own source or dp_rank."
+_TWO_SENDERS = "Two senders take turns under this name, so its counters jump. Give each its own source or dp_rank."
 
 log = logging.getLogger("kvgauge.push")
 
@@ -25,6 +25,8 @@ class StoreFullError(Exception):
 
 @dataclass(slots=True)
 class _Entry:
+    """One rank's latest report, and what is needed to expire it and to notice two senders under one name."""
+
     source: Source
     run: str | None
     sequence: int | None
@@ -34,7 +36,7 @@ class _Entry:
 
 
 class PushedReports:
-    """Ages are read from a monotonic clock, so that a step of the wall clock neither expires a report nor keeps one."""
+    """The store of pushed reports. It uses a monotonic clock, so a step of the wall clock does not affect expiry."""
 
     def __init__(
         self,
@@ -47,7 +49,7 @@ class PushedReports:
         self._max_sources = max_sources
         self._clock = clock
         self._entries: dict[tuple[str | None, str | None], _Entry] = {}
-        # What each expected source reads as while no rank of it is here.
+        # What is shown for each expected source while none of its ranks has a report.
         self._expected: dict[str | None, Source] = {name: _awaited(name) for name in expected}
         self._keep_finals = False
         self._throttle = LogThrottle(log)
@@ -73,9 +75,9 @@ class PushedReports:
         if known and report.run != known.run:
             if report.run is not None and report.run == earlier_run:  # A restart never brings a run back.
                 contested_until = now + self._ttl
-                self._throttle.warning("rivals", "source %r: %s", report.source, _RIVALS)
+                self._throttle.warning("rivals", "source %r: %s", report.source, _TWO_SENDERS)
             earlier_run = known.run
-        source = Source(report, time.time(), advice=Advice(warnings=(_RIVALS,) if now < contested_until else ()))
+        source = Source(report, time.time(), advice=Advice(warnings=(_TWO_SENDERS,) if now < contested_until else ()))
         return _Entry(source, report.run, report.sequence, now + self._ttl, earlier_run, contested_until)
 
     def forget(self, name: str) -> bool:
@@ -122,7 +124,7 @@ class PushedReports:
             raise StoreFullError(
                 f"{self._max_sources} sources are already reporting; reuse a name, or raise --push.max-sources"
             )
-        # A stale source keeps its place, so that it can come back; a flood of names must not pile those up.
+        # Stale sources do not count against the limit, so their number needs a bound of its own.
         if len(self._entries) >= 2 * self._max_sources and stale:
             self._drop(min(stale, key=lambda key: self._entries[key].expires))
 

@@ -8,7 +8,7 @@ _Result = TypeVar("_Result")
 
 
 class SingleFlight(Generic[_Result]):
-    """Whoever asks while the work is under way gets its result. Nothing is kept for a later caller."""
+    """Runs one piece of work at a time, and gives its result to all who ask meanwhile. Nothing is cached."""
 
     def __init__(self) -> None:
         self._running: asyncio.Future[_Result] | None = None
@@ -16,4 +16,4 @@ class SingleFlight(Generic[_Result]):
     async def get(self, start: Callable[[], Awaitable[_Result]]) -> _Result:
         if self._running is None or self._running.done():
             self._running = asyncio.ensure_future(start())
-        return await asyncio.shield(self._running)  # One caller's giving up must not end it for the others.
+        return await asyncio.shield(self._running)  # If one caller gives up, the work goes on for the others.

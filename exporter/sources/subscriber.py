@@ -25,7 +25,10 @@ log = logging.getLogger("kvgauge.events")
 
 
 class Subscriber:
-    """``replica_of`` gives the replica for a batch's rank. Raises ``ValueError`` if the endpoint is unusable."""
+    """Receives one publisher's batches, and applies them in order to the replica that ``replica_of`` gives a rank.
+
+    The constructor raises ``ValueError`` if the endpoint cannot be used.
+    """
 
     def __init__(
         self,
@@ -130,21 +133,22 @@ class Subscriber:
             return
         replica, tracker = self._replica, self._replica.tracker
         last_live, self._last_live[replica] = self._last_live.get(replica, -1), message.sequence
-        # A batch that the replay has brought already is no newer than the last one taken; one of a new run is.
-        taken = tracker.next is not None and message.sequence < tracker.next
-        if taken and (message.sequence < last_live or message.time > tracker.time):
+        # A number that was seen before is either a batch that the replay brought first, or one of a new run.
+        # Only the second can go backwards on the live socket, or be newer than the last batch taken.
+        taken = tracker.run.next_sequence is not None and message.sequence < tracker.run.next_sequence
+        if taken and (message.sequence < last_live or message.time > tracker.run.last_batch_time):
             self._restart()
-        if message.sequence > (tracker.next or 0):
+        if message.sequence > (tracker.run.next_sequence or 0):
             await self._catch_up()
         await self._apply(replica, message)
 
     def _restart(self) -> None:
-        log.info("the engine behind %s has restarted", self._endpoint)
+        log.info("the upstream behind %s has restarted", self._endpoint)
         self._replica.tracker.restart()
 
     async def _apply(self, replica: Replica, message: Message, history: bool = False) -> None:
         tracker = replica.tracker
-        if tracker.next is not None and message.sequence < tracker.next:
+        if tracker.run.next_sequence is not None and message.sequence < tracker.run.next_sequence:
             return
         gaps = tracker.gaps
         for _ in tracker.apply(message, history):
@@ -162,11 +166,11 @@ class Subscriber:
     async def _retry_if_due(self) -> None:
         if self._retry_at is not None and time.monotonic() >= self._retry_at:
             self._retry_at = None
-            if self._replica.tracker.next is None or not self._replica.tracker.knows("device"):
+            if self._replica.tracker.run.next_sequence is None or not self._replica.tracker.run.knows("device"):
                 await self._catch_up(rebuild=True)
 
     async def _catch_up(self, rebuild: bool = False) -> None:
-        """Take what was missed; or with ``rebuild``, everything afresh, if the engine still has its first batch."""
+        """Replay what was missed. With ``rebuild``, replay everything, if the upstream still has its first batch."""
         if self._replay_endpoint is None:
             return
         touched: set[Replica] = set()
@@ -183,24 +187,29 @@ class Subscriber:
                 replica.catching_up = False
 
     async def _replay_once(self, rebuild: bool, touched: set[Replica]) -> bool:
-        """Returns whether to ask again. The last batch taken is asked for too: if it differs, this is another run."""
-        position = self._replica.tracker.next
+        """Make one replay request, and return whether another is needed.
+
+        The request includes the last batch that was taken. If that comes back different, the upstream has restarted.
+        """
+        position = self._replica.tracker.run.next_sequence
         first = True
         async with contextlib.aclosing(self._replayed(0 if rebuild or not position else position - 1)) as messages:
             async for message in messages:
                 replica, tracker = self._replica, self._replica.tracker
-                if first and rebuild and tracker.next is not None:
-                    if message.sequence > tracker.first_may_be_one:
+                if first and rebuild and tracker.run.next_sequence is not None:
+                    if message.sequence > (1 if tracker.run.first_batch_is_empty else 0):
                         return False
                     tracker.rewind()
-                if message.sequence + 1 == tracker.next and message.time != tracker.time:
+                if message.sequence + 1 == tracker.run.next_sequence and message.time != tracker.run.last_batch_time:
                     self._restart()
                     return True
-                if tracker.next is None:
+                if tracker.run.next_sequence is None:
                     replica.catching_up = True
                     touched.add(replica)
-                elif message.sequence > tracker.next and not first and tracker.next != position:
-                    return True  # The engine drops replies that are not read fast enough.
+                elif (
+                    message.sequence > tracker.run.next_sequence and not first and tracker.run.next_sequence != position
+                ):
+                    return True  # The upstream drops replies that are not read fast enough.
                 first = False
                 await self._apply(replica, message, replica.catching_up)
                 await self._rest()

@@ -1,4 +1,4 @@
-"""Reading an engine during a scrape. What cannot be read now is down now: no value outlives its page."""
+"""Reading one upstream during a scrape. If it cannot be read, it is down: old values are never served."""
 
 import asyncio
 import logging
@@ -35,6 +35,8 @@ class _ExtraState:
 
 
 class Target:
+    """One upstream that the sidecar reads: its client, its page history, and the extras that its adapter needs."""
+
     def __init__(
         self, name: str, client: UpstreamClient, timeout: float, join: Callable[[str, Reading, int], None] | None = None
     ) -> None:
@@ -50,7 +52,7 @@ class Target:
         self._problem: str | None = ""
 
     async def sources(self, session: aiohttp.ClientSession, wait: float | None = None) -> list[Source]:
-        """``wait`` is how long this caller can wait, which may be less than the timeout."""
+        """The upstream's sources now. ``wait`` is how long this caller can wait, which may be less than the timeout."""
         try:
             async with asyncio.timeout(wait):
                 return await self._reading.get(lambda: self._read(session))
@@ -90,7 +92,7 @@ class Target:
         return [Source(Report(source=self._name), self._read_at, reason, Advice(warnings=(message,)))]
 
     async def _read_extras(self, session: aiohttp.ClientSession, page: Page, wait: float) -> dict[str, object]:
-        """An extra that is slow or missing costs only what it would have added; a slow one is there next time."""
+        """Fetch the adapter's extras. One that is slow or missing is left out, and a slow one is used next time."""
         wanted = {name: extra for name, extra in detect(page)[0].extras.items() if extra.when(page)}
         asked = []
         for name, extra in wanted.items():

@@ -4,13 +4,18 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from functools import partial
+from typing import TYPE_CHECKING
+
+from yarl import URL
 
 from ...collectors.metrics.samples import Collector
 from ...collectors.snapshot import Source
 from ..settings import UpstreamSettings
 from .event_feeds import EventFeeds
 from .fetch import UpstreamClient, open_session
-from .target import Target
+
+if TYPE_CHECKING:
+    from .target import Target
 
 # The share of the scraper's timeout that is kept back for rendering and sending our own page.
 SCRAPE_MARGIN = 0.2
@@ -24,17 +29,16 @@ class TargetSet:
         self._events = EventFeeds(
             settings.events, settings.events_bind, settings.events_replay, settings.events_max_blocks
         )
-        tokens, authorities = dict(settings.upstream_token_file), dict(settings.upstream_ca_file)
-        self._upstreams = {
-            name: Target(
-                name,
-                UpstreamClient(url, settings.upstream_max_size, tokens.get(name), authorities.get(name)),
-                settings.upstream_timeout,
-                partial(self._events.join, name) if name in self._events else None,
-            )
-            for name, url in settings.upstream
-        }
+        self._upstreams = {name: self._target(name, url, settings) for name, url in settings.upstream}
         self.collect: Collector = self._events.collect
+
+    def _target(self, name: str, url: URL, settings: UpstreamSettings) -> "Target":
+        from .target import Target  # A sidecar without upstreams never loads the adapters.
+
+        token_file, ca_file = dict(settings.upstream_token_file).get(name), dict(settings.upstream_ca_file).get(name)
+        client = UpstreamClient(url, settings.upstream_max_size, token_file, ca_file)
+        join = partial(self._events.join, name) if name in self._events else None
+        return Target(name, client, settings.upstream_timeout, join)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

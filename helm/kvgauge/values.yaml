@@ -95,14 +95,14 @@ push:
   # Sources that read down until they report. auto: the source above, unless there are upstreams.
   expect: auto
 
-# Engines whose own metrics page the sidecar reads. The name becomes the label source.
+# Upstreams: servers such as vLLM, whose own metrics page the sidecar reads. The name becomes the label source.
 upstreams: []
 #  - name: vllm
 #    url: http://127.0.0.1:8000/metrics
 #    tokenSecret: {name: my-secret, key: token}
 #    caSecret: {name: my-secret, key: ca.crt}
 
-# KV events of one upstream, over loopback. Give the engine the argument --kv-events-config=$(KV_EVENTS_CONFIG).
+# KV events of one upstream, over loopback. Give the upstream the argument --kv-events-config=$(KV_EVENTS_CONFIG).
 events:
   # The upstream's name. Empty: no events.
   upstream: ""

@@ -1,3 +1,5 @@
+"""``kvgauge doctor``."""
+
 import json
 
 import pytest
@@ -21,18 +23,18 @@ def test_it_prints_values_reasons_fixes_and_misleading_figures():
     text = " ".join(run("doctor", SGLANG).stdout.split())
     assert text.startswith("engine: sglang")
     assert "prefix_hits 37% of 9,075 tokens" in text
-    assert "forecast absent (disabled). A flag turns it on. It comes from KV events: give the engine --kv-" in text
+    assert "forecast absent (disabled). A flag turns it on. It comes from KV events: give the upstream --kv-" in text
     assert "sglang:cache_hit_rate says 0; the true value is 0.3702." in text
 
 
 def test_an_engine_its_sidecar_and_their_saved_pages_agree(tmp_path):
-    with FakeUpstream().show("sglang-1.0.1", "5-after-pressure") as engine:
-        with SidecarProcess(f"--upstream=engine={engine.url}") as sidecar:
+    with FakeUpstream().show("sglang-1.0.1", "5-after-pressure") as upstream:
+        with SidecarProcess(f"--upstream=engine={upstream.url}") as sidecar:
             saved = tmp_path / "sidecar.txt"
             saved.write_text(sidecar.get("/metrics").text)
-            direct, through = diagnosis(engine.base), diagnosis(sidecar.web)
+            direct, through = diagnosis(upstream.base), diagnosis(sidecar.web)
             status_page = sidecar.get("/").text
-        assert diagnosis(engine.url) == direct
+        assert diagnosis(upstream.url) == direct
 
     def values(found):
         return {name: (each["value"], each["reason"]) for name, each in found["signals"].items() if name != "gpu"}
@@ -46,10 +48,10 @@ def test_an_engine_its_sidecar_and_their_saved_pages_agree(tmp_path):
 
 
 def test_tensorrt_llms_json_page_is_never_read():
-    with FakeUpstream("[]") as engine:
-        engine.routes["/prometheus/metrics"] = "trtllm_kv_cache_utilization 0.5\n"
-        assert diagnosis(engine.base)["signals"]["usage"]["value"] == 0.5
-        assert engine.asked("/metrics") == []
+    with FakeUpstream("[]") as upstream:
+        upstream.routes["/prometheus/metrics"] = "trtllm_kv_cache_utilization 0.5\n"
+        assert diagnosis(upstream.base)["signals"]["usage"]["value"] == 0.5
+        assert upstream.asked("/metrics") == []
 
 
 def test_require_is_a_deployment_check():

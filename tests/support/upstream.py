@@ -1,4 +1,4 @@
-"""An engine's HTTP server, on loopback, serving captures or whatever a test gives it."""
+"""An upstream's HTTP server, on loopback, serving captures or whatever a test gives it."""
 
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -25,12 +25,12 @@ class FakeUpstream:
         self.routes = {} if page is None else {"/metrics": page}
         self.requests = []
         self.closing = threading.Event()
-        engine = self
+        upstream = self
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
-                engine.requests.append((self.path, self.headers))
-                route = engine.routes.get(self.path.partition("?")[0])
+                upstream.requests.append((self.path, self.headers))
+                route = upstream.routes.get(self.path.partition("?")[0])
                 try:
                     route(self) if callable(route) else self.answer(404 if route is None else 200, route or "")
                 except OSError:

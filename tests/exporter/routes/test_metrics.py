@@ -1,3 +1,5 @@
+"""The metrics page: its formats, and the golden scrape."""
+
 import gzip
 import re
 from pathlib import Path

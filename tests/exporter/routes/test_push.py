@@ -1,3 +1,5 @@
+"""The push API of a real sidecar."""
+
 import gzip
 import http.client
 import json

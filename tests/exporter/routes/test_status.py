@@ -1,3 +1,5 @@
+"""The status page, in a real browser."""
+
 import pytest
 from playwright.sync_api import expect, sync_playwright
 

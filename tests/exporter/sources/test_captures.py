@@ -18,9 +18,9 @@ def test_a_capture(folder):
     steps = {path.stem.removeprefix("metrics-") for path in (CAPTURES / folder.name).glob("metrics-*.txt")}
     assert set(expected["steps"]) == steps
     counters = {}
-    with FakeUpstream() as engine, SidecarProcess("--upstream", f"main={engine.url}") as sidecar:
+    with FakeUpstream() as upstream, SidecarProcess("--upstream", f"main={upstream.url}") as sidecar:
         for step, truth in expected["steps"].items():
-            engine.show(folder, step)
+            upstream.show(folder, step)
             page = sidecar.scrape()
             found = {
                 series: page.value(series.partition("{")[0], **dict(re.findall(r"(\w+)='([^']*)'", series)))

@@ -1,3 +1,5 @@
+"""The store of pushed reports: order, expiry and limits."""
+
 import pytest
 
 from kvgauge.exporter.sources.pushed import OutOfOrderError, PushedReports, StoreFullError

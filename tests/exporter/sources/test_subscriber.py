@@ -21,9 +21,9 @@ FORECAST, QUERIES = "kvcache_forecast_hit_tokens_total", "kvcache_forecast_query
 
 
 @contextlib.contextmanager
-def following(engine, publisher, *flags, replay=False):
+def following(upstream, publisher, *flags, replay=False):
     flags += (f"--events.replay=main={publisher.replay}",) * replay
-    with SidecarProcess(f"--upstream=main={engine.url}", f"--events=main={publisher.endpoint}", *flags) as sidecar:
+    with SidecarProcess(f"--upstream=main={upstream.url}", f"--events=main={publisher.endpoint}", *flags) as sidecar:
         publisher.wait_for_subscriber()
         yield sidecar
 
@@ -40,14 +40,14 @@ def after(sidecar, batches):
 def test_the_smallest_run_forecasts_the_two_larger_ones(folder):
     messages = recorded(folder)
     with (
-        FakeUpstream().show(folder, "fresh") as engine,
+        FakeUpstream().show(folder, "fresh") as upstream,
         Publisher() as publisher,
-        following(engine, publisher) as sidecar,
+        following(upstream, publisher) as sidecar,
     ):
         assert sidecar.scrape().by("scale", FORECAST) == {"2": 0, "4": 0, "8": 0}
         publisher.send(*messages)
         after(sidecar, len(messages))
-        engine.show(folder, "end")
+        upstream.show(folder, "end")
         page = sidecar.scrape()
         sentence = (
             "Of the 29,583 prompt tokens tracked, a cache 2 times as large would have served 66.3%, "
@@ -83,13 +83,13 @@ def test_concurrent_traffic_with_a_preemption_and_a_reset(folder):
     steps, traffic, forecast, after_reset = LIVE[folder]
     messages = recorded(folder)
     with (
-        FakeUpstream().show(folder, "0-fresh") as engine,
+        FakeUpstream().show(folder, "0-fresh") as upstream,
         Publisher() as publisher,
-        following(engine, publisher) as sidecar,
+        following(upstream, publisher) as sidecar,
     ):
         sidecar.scrape()
         for step, (batches, blocks) in steps.items():
-            engine.show(folder, step)
+            upstream.show(folder, step)
             publisher.send(*messages[len(publisher.history) : batches])
             page = after(sidecar, batches)
             assert page.value(BLOCKS) == blocks, step
@@ -102,9 +102,9 @@ def test_concurrent_traffic_with_a_preemption_and_a_reset(folder):
 
 @pytest.mark.parametrize("replay_topic", [True, False])
 def test_a_late_start_and_a_gap_are_made_up_by_replay(replay_topic):
-    with FakeUpstream(vllm_page()) as engine, Publisher(replay_topic=replay_topic) as publisher:
+    with FakeUpstream(vllm_page()) as upstream, Publisher(replay_topic=replay_topic) as publisher:
         publisher.send(batch(0, stored(1, 2, 3)), batch(1, removed(3)))
-        with following(engine, publisher, replay=True) as sidecar:
+        with following(upstream, publisher, replay=True) as sidecar:
             page = after(sidecar, 2)
             assert (page.value(BLOCKS), page.value(QUERIES), page.value(FORECAST, scale="2")) == (2, 0, 0)
             publisher.history.append(batch(2, stored(4, 5)))
@@ -115,8 +115,8 @@ def test_a_late_start_and_a_gap_are_made_up_by_replay(replay_topic):
 
 @pytest.mark.parametrize("replay", ["none", "too short", "silent"])
 def test_a_gap_that_cannot_be_made_up_is_incomplete(replay):
-    with FakeUpstream(vllm_page()) as engine, Publisher() as publisher:
-        with following(engine, publisher, replay=replay != "none") as sidecar:
+    with FakeUpstream(vllm_page()) as upstream, Publisher() as publisher:
+        with following(upstream, publisher, replay=replay != "none") as sidecar:
             publisher.send(batch(0, stored(1)))
             assert after(sidecar, 1).value(BLOCKS) == 1
             if replay == "silent":
@@ -135,8 +135,8 @@ def test_a_gap_that_cannot_be_made_up_is_incomplete(replay):
 
 @pytest.mark.parametrize("replay", [False, True])
 def test_a_restarted_engine_starts_empty_and_no_counter_falls(replay):
-    with FakeUpstream(vllm_page()) as engine, Publisher() as publisher:
-        with following(engine, publisher, replay=replay) as sidecar:
+    with FakeUpstream(vllm_page()) as upstream, Publisher() as publisher:
+        with following(upstream, publisher, replay=replay) as sidecar:
             publisher.send(batch(0, stored(1, 2)), batch(1, stored(3)))
             after(sidecar, 2)
             publisher.history.clear()
@@ -148,15 +148,15 @@ def test_a_restarted_engine_starts_empty_and_no_counter_falls(replay):
 def test_it_binds_for_an_engine_that_connects():
     endpoint = f"tcp://127.0.0.1:{free_port()}"
     with (
-        FakeUpstream(vllm_page()) as engine,
-        SidecarProcess(f"--upstream=main={engine.url}", f"--events.bind=main={endpoint}") as sidecar,
+        FakeUpstream(vllm_page()) as upstream,
+        SidecarProcess(f"--upstream=main={upstream.url}", f"--events.bind=main={endpoint}") as sidecar,
     ):
         with Publisher(endpoint, connect=True) as publisher:
             publisher.wait_for_subscriber()
             publisher.send(batch(0, stored(1)))
             assert after(sidecar, 1).value(BLOCKS) == 1
         listeners = ["--web.listen-address=127.0.0.1:0", "--push.listen-address=127.0.0.1:0"]
-        second = run("serve", *listeners, f"--upstream=main={engine.url}", f"--events.bind=main={endpoint}")
+        second = run("serve", *listeners, f"--upstream=main={upstream.url}", f"--events.bind=main={endpoint}")
         assert f"cannot bind {endpoint} for KV events: Address already in use" in second.stderr
 
 
@@ -176,8 +176,8 @@ def neighbours():
 
 @pytest.mark.parametrize("named", [False, True])
 def test_each_rank_has_its_own_publisher(named):
-    with FakeUpstream(vllm_page(ranks=2)) as engine, neighbours() as (first, second):
-        with following(engine, first, *[f"--events=main={second.endpoint}"] * named) as sidecar:
+    with FakeUpstream(vllm_page(ranks=2)) as upstream, neighbours() as (first, second):
+        with following(upstream, first, *[f"--events=main={second.endpoint}"] * named) as sidecar:
             second.wait_for_subscriber()
             first.send(batch(0, stored(1, 2)))
             second.send(batch(0, stored(1, 2, 3), rank=1))
@@ -185,8 +185,8 @@ def test_each_rank_has_its_own_publisher(named):
 
 
 def test_malformed_messages_are_counted_and_skipped_and_prompts_are_never_shown():
-    with FakeUpstream(vllm_page()) as engine, Publisher() as publisher:
-        with following(engine, publisher, "--log.level=debug") as sidecar:
+    with FakeUpstream(vllm_page()) as upstream, Publisher() as publisher:
+        with following(upstream, publisher, "--log.level=debug") as sidecar:
             publisher.send(
                 [b"secret"], [b"", bytes(8), b"\xc1secret"], batch(0, "secret", stored(1, token_ids=[987654321]))
             )
@@ -198,21 +198,21 @@ def test_malformed_messages_are_counted_and_skipped_and_prompts_are_never_shown(
 
 
 def test_events_that_never_arrive_are_not_an_empty_cache(tmp_path):
-    with FakeUpstream(vllm_page()) as engine:
-        with SidecarProcess(f"--upstream=main={engine.url}", f"--events=main=ipc://{tmp_path}/nobody") as sidecar:
+    with FakeUpstream(vllm_page()) as upstream:
+        with SidecarProcess(f"--upstream=main={upstream.url}", f"--events=main=ipc://{tmp_path}/nobody") as sidecar:
             page = sidecar.scrape()
     assert (page.find(BLOCKS), page.find(RESIDENT), page.reason("residency")) == ([], [], "unreachable")
     assert (page.find(QUERIES), page.find(FORECAST), page.reason("forecast")) == ([], [], "unreachable")
 
 
 def test_a_page_that_only_looks_like_a_restart_counts_no_block_twice():
-    with FakeUpstream(vllm_page()) as engine, Publisher() as publisher:
-        with following(engine, publisher, replay=True) as sidecar:
+    with FakeUpstream(vllm_page()) as upstream, Publisher() as publisher:
+        with following(upstream, publisher, replay=True) as sidecar:
             publisher.send(batch(0, stored(1, 2)), batch(1, stored(3)))
             after(sidecar, 2)
-            engine.routes["/metrics"] = vllm_page().partition("vllm:prefix_cache_queries")[0]
+            upstream.routes["/metrics"] = vllm_page().partition("vllm:prefix_cache_queries")[0]
             sidecar.scrape()
-            engine.routes["/metrics"] = vllm_page()
+            upstream.routes["/metrics"] = vllm_page()
             publisher.send(batch(2, stored(4)))
             page = after(sidecar, 5)
     assert (page.value(BLOCKS), page.value(STORED)) == (4, 4)
@@ -229,8 +229,8 @@ def test_scrapes_are_answered_during_a_flood_and_the_cap_holds():
             if stop.wait(0.0005):
                 return
 
-    with FakeUpstream(vllm_page(blocks=1000)) as engine, Publisher() as publisher:
-        with following(engine, publisher, "--events.max-blocks=5000") as sidecar:
+    with FakeUpstream(vllm_page(blocks=1000)) as upstream, Publisher() as publisher:
+        with following(upstream, publisher, "--events.max-blocks=5000") as sidecar:
             sender = threading.Thread(target=flood)
             sender.start()
             try:
@@ -250,10 +250,10 @@ def test_scrapes_are_answered_during_a_flood_and_the_cap_holds():
         (["--events=other=ipc://x"], "there is no --upstream other=URL"),
         (["--events.replay=main=ipc://x"], "needs --events or --events.bind"),
         (["--events=main=localhost:5557"], "is not an endpoint"),
-        (["--events=main=tcp://*:5557"], "* is for the engine's side"),
+        (["--events=main=tcp://*:5557"], "* is for the upstream's side"),
         (["--events=tcp://127.0.0.1:5557"], "write it as NAME=ENDPOINT"),
     ],
 )
 def test_a_bad_flag_names_the_fix(flags, message, tmp_path):
-    with FakeUpstream() as engine:
-        assert message in run("serve", f"--upstream=main={engine.url}", *flags, cwd=tmp_path).stderr
+    with FakeUpstream() as upstream:
+        assert message in run("serve", f"--upstream=main={upstream.url}", *flags, cwd=tmp_path).stderr

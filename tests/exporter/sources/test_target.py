@@ -18,8 +18,8 @@ USAGE = "kvcache_usage_ratio"
 @pytest.fixture(scope="module")
 def pair():
     flags = ["--upstream.timeout", "1s", "--upstream.max-size", "1MiB", "--log.level", "debug"]
-    with FakeUpstream() as engine, SidecarProcess("--upstream", f"main={engine.url}", *flags) as sidecar:
-        yield engine, sidecar
+    with FakeUpstream() as upstream, SidecarProcess("--upstream", f"main={upstream.url}", *flags) as sidecar:
+        yield upstream, sidecar
 
 
 def silent(request):
@@ -68,10 +68,10 @@ FAULTS = {
 
 @pytest.mark.parametrize(("route", "reason", "message"), FAULTS.values(), ids=FAULTS)
 def test_a_fault_reads_down_with_a_reason_and_no_old_value(pair, route, reason, message):
-    engine, sidecar = pair
-    engine.routes = {"/metrics": PAGE}
+    upstream, sidecar = pair
+    upstream.routes = {"/metrics": PAGE}
     assert sidecar.scrape().value(USAGE) == pytest.approx(60 / 63)
-    engine.routes = {"/metrics": route}
+    upstream.routes = {"/metrics": route}
     page = sidecar.scrape()
     assert (page.value("kvcache_source_up"), page.reason("usage")) == (0, reason)
     names = {"kvcache_source_up", "kvcache_signal_absent", "kvcache_source_last_report_timestamp_seconds"}
@@ -93,8 +93,8 @@ def test_all_upstreams_are_read_at_once():
         together.wait(20)
         request.answer(200, PAGE)
 
-    with FakeUpstream(page) as engine:
-        flags = [f"--upstream={name}={engine.url}" for name in "abc"]
+    with FakeUpstream(page) as upstream:
+        flags = [f"--upstream={name}={upstream.url}" for name in "abc"]
         with SidecarProcess(*flags, "--upstream.timeout=20s") as sidecar:
             assert sidecar.scrape().by("source", "kvcache_source_up") == dict.fromkeys("abc", 1)
 
@@ -107,8 +107,8 @@ def test_a_scrape_keeps_its_own_deadline_and_simultaneous_ones_share_a_fetch():
         request.answer(200, PAGE)
 
     with (
-        FakeUpstream(held) as engine,
-        SidecarProcess(f"--upstream=main={engine.url}", "--upstream.timeout=60s") as sidecar,
+        FakeUpstream(held) as upstream,
+        SidecarProcess(f"--upstream=main={upstream.url}", "--upstream.timeout=60s") as sidecar,
     ):
         with ThreadPoolExecutor() as pool:
             patient = [pool.submit(sidecar.scrape) for _ in range(3)]
@@ -116,22 +116,22 @@ def test_a_scrape_keeps_its_own_deadline_and_simultaneous_ones_share_a_fetch():
             release.set()
         assert [page.value("kvcache_source_up") for page in hasty] == [0, 0]
         assert [each.result().value("kvcache_source_up") for each in patient] == [1, 1, 1]
-        assert len(engine.asked("/metrics")) == 1
+        assert len(upstream.asked("/metrics")) == 1
 
 
 def test_a_token_is_read_afresh_and_is_neither_redirected_nor_logged(tmp_path):
     token = tmp_path / "token"
     token.write_bytes(b"\xef\xbb\xbffirst-secret\r\n")
-    with FakeUpstream(PAGE) as other, FakeUpstream(PAGE) as engine:
-        flags = [f"--upstream=main={engine.url}?key=query-secret", f"--upstream.token-file=main={token}"]
+    with FakeUpstream(PAGE) as other, FakeUpstream(PAGE) as upstream:
+        flags = [f"--upstream=main={upstream.url}?key=query-secret", f"--upstream.token-file=main={token}"]
         with SidecarProcess(*flags, "--log.level=debug") as sidecar:
             sidecar.scrape()
             token.write_text("second-secret")
-            engine.routes["/metrics"] = lambda request: request.answer(307, Location=other.url)
+            upstream.routes["/metrics"] = lambda request: request.answer(307, Location=other.url)
             assert sidecar.scrape().value("kvcache_source_up") == 1
             other.routes["/metrics"] = lambda request: request.answer(401)
             shown = sidecar.scrape().text + sidecar.get("/").text + sidecar.get("/api/v1/status").text + sidecar.log()
-    assert [headers["Authorization"] for _, headers in engine.requests][:2] == [
+    assert [headers["Authorization"] for _, headers in upstream.requests][:2] == [
         "Bearer first-secret",
         "Bearer second-secret",
     ]
@@ -141,16 +141,16 @@ def test_a_token_is_read_afresh_and_is_neither_redirected_nor_logged(tmp_path):
 
 
 def test_a_password_in_the_url_is_sent_and_never_shown():
-    with FakeUpstream(lambda request: request.answer(403)) as engine:
-        with SidecarProcess("--upstream", "main=" + engine.url.replace("//", "//me:secret@")) as sidecar:
+    with FakeUpstream(lambda request: request.answer(403)) as upstream:
+        with SidecarProcess("--upstream", "main=" + upstream.url.replace("//", "//me:secret@")) as sidecar:
             assert "secret" not in sidecar.get("/").text + sidecar.log()
-        assert engine.asked("/metrics")[0]["Authorization"] == "Basic bWU6c2VjcmV0"
+        assert upstream.asked("/metrics")[0]["Authorization"] == "Basic bWU6c2VjcmV0"
 
 
 def test_tls_needs_the_right_authority(tmp_path):
     authority, stranger = Authority(tmp_path), Authority(tmp_path, "stranger")
-    with FakeUpstream(PAGE, tls=authority.server()) as engine:
-        flags = [f"--upstream={name}={engine.url}" for name in ("right", "wrong", "none")]
+    with FakeUpstream(PAGE, tls=authority.server()) as upstream:
+        flags = [f"--upstream={name}={upstream.url}" for name in ("right", "wrong", "none")]
         flags += [f"--upstream.ca-file=right={authority.file}", f"--upstream.ca-file=wrong={stranger.file}"]
         with SidecarProcess(*flags) as sidecar:
             assert sidecar.scrape().by("source", "kvcache_source_up") == {"right": 1, "wrong": 0, "none": 0}
@@ -166,18 +166,18 @@ def test_an_upstreams_name_cannot_be_pushed(pair):
 
 
 def test_server_info_is_read_rarely_and_only_for_known_fields():
-    with FakeUpstream().show("sglang-1.0.1", "5-after-pressure") as engine:
-        del engine.routes["/server_info"]
-        engine.routes["/get_server_info"] = '{"api_key": "secret", "version": "0.4.9", "disable_radix_cache": false}'
-        with SidecarProcess(f"--upstream=main={engine.url}", "--log.level=debug") as sidecar:
+    with FakeUpstream().show("sglang-1.0.1", "5-after-pressure") as upstream:
+        del upstream.routes["/server_info"]
+        upstream.routes["/get_server_info"] = '{"api_key": "secret", "version": "0.4.9", "disable_radix_cache": false}'
+        with SidecarProcess(f"--upstream=main={upstream.url}", "--log.level=debug") as sidecar:
             pages = [sidecar.scrape() for _ in range(5)]
             assert "secret" not in pages[-1].text + sidecar.get("/").text + sidecar.log()
     assert pages[-1].find("kvcache_source_info", version="0.4.9", prefix_cache_backend="radix")
-    assert len(engine.asked("/get_server_info")) == 1
+    assert len(upstream.asked("/get_server_info")) == 1
 
 
 def test_a_hung_server_info_costs_only_its_own_labels():
-    with FakeUpstream().show("sglang-1.0.1", "4-mid-pressure-b") as engine:
-        engine.routes["/server_info"] = silent
-        with SidecarProcess(f"--upstream=main={engine.url}") as sidecar:
+    with FakeUpstream().show("sglang-1.0.1", "4-mid-pressure-b") as upstream:
+        upstream.routes["/server_info"] = silent
+        with SidecarProcess(f"--upstream=main={upstream.url}") as sidecar:
             assert sidecar.scrape().value(USAGE) == 1334 / 2048

@@ -47,7 +47,7 @@ def scrapes():
     with contextlib.ExitStack() as stack:
         engines = {name: stack.enter_context(FakeUpstream()).show(name, STEPS[name][0]) for name in STEPS}
         publisher = stack.enter_context(Publisher())
-        flags = [f"--upstream={name}={engine.url}" for name, engine in engines.items()]
+        flags = [f"--upstream={name}={upstream.url}" for name, upstream in engines.items()]
         flags += [f"--events={WITH_EVENTS}={publisher.endpoint}", "--upstream.timeout=30s", "--no-collector.nvml"]
         sidecar = stack.enter_context(SidecarProcess(*flags))
         publisher.wait_for_subscriber()
@@ -55,8 +55,8 @@ def scrapes():
             if index == 1:
                 publisher.send(*recorded(WITH_EVENTS))
                 wait_for(lambda: sidecar.scrape().value("kvgauge_event_batches_total") == len(publisher.history))
-            for name, engine in engines.items():
-                engine.show(name, STEPS[name][min(index, len(STEPS[name]) - 1)])
+            for name, upstream in engines.items():
+                upstream.show(name, STEPS[name][min(index, len(STEPS[name]) - 1)])
             yield sidecar.scrape()
 
 
@@ -83,8 +83,8 @@ def show(tmp_path_factory):
     promtool("tsdb", "create-blocks-from", "openmetrics", folder / "history", folder / "data")
     with Prometheus(folder) as prometheus:
 
-        def results(expression, engine, step=None, label=""):
-            at = START + STEP * STEPS[engine].index(step or STEPS[engine][-1])
+        def results(expression, upstream, step=None, label=""):
+            at = START + STEP * STEPS[upstream].index(step or STEPS[upstream][-1])
             # A stored history has no marks where a series ends; a short look back does the same.
             found = prometheus.query(expression, time=at, lookback_delta=STEP // 2)
             return {labels.get(label, ""): value for labels, value in found}
@@ -92,19 +92,23 @@ def show(tmp_path_factory):
         yield results
 
 
-@pytest.mark.parametrize("engine", REPORTED)
-def test_the_overview_shows_what_an_engine_reports_and_nothing_else(show, engine):
+@pytest.mark.parametrize("upstream", REPORTED)
+def test_the_overview_shows_what_an_upstream_reports_and_nothing_else(show, upstream):
     shown = {
         panel.removeprefix("overview/")
         for panel in PANELS
         if panel.startswith("overview/")
-        and any(show(query, engine, step) for query in queries(panel, source=engine).values() for step in STEPS[engine])
+        and any(
+            show(query, upstream, step)
+            for query in queries(panel, source=upstream).values()
+            for step in STEPS[upstream]
+        )
     }
-    assert shown == REPORTED[engine] | OF_ANY_SOURCE | {"Age of the last report"}
+    assert shown == REPORTED[upstream] | OF_ANY_SOURCE | {"Age of the last report"}
 
 
 @pytest.mark.parametrize(
-    ("engine", "step", "pinned", "resident", "hit_ratio"),
+    ("upstream", "step", "pinned", "resident", "hit_ratio"),
     [
         ("vllm-0.32.0", "0-fresh", 0, None, None),
         ("vllm-0.32.0", "1-after-sequential", 0, None, 1792 / 4866),
@@ -118,18 +122,18 @@ def test_the_overview_shows_what_an_engine_reports_and_nothing_else(show, engine
         ("llamacpp-b9222", "4-mid-pressure-b", None, None, None),
     ],
 )
-def test_the_headline_figures_are_the_true_ones(show, engine, step, pinned, resident, hit_ratio):
+def test_the_headline_figures_are_the_true_ones(show, upstream, step, pinned, resident, hit_ratio):
     titles = ("Pinned", "Resident", "Hit ratio")
-    shown = [show(queries(f"overview/{title}", source=engine)["A"], engine, step).get("") for title in titles]
+    shown = [show(queries(f"overview/{title}", source=upstream)["A"], upstream, step).get("") for title in titles]
     assert shown == pytest.approx([pinned, resident, hit_ratio])
 
 
 def test_data_parallel_ranks_are_averaged_in_the_stat_and_apart_in_the_graph(show):
-    engine = "vllm-0.35.0"
-    [each] = queries("overview/Pinned by source", source=engine).values()
-    assert show(each, engine, "1-loaded", "dp_rank") == {"0": 0.375, "1": 0.125}
-    assert show(queries("overview/Pinned", source=engine)["A"], engine, "1-loaded") == {"": 0.25}
-    assert show(queries("overview/Sources up", source=engine)["A"], engine) == {"": 1}
+    upstream = "vllm-0.35.0"
+    [each] = queries("overview/Pinned by source", source=upstream).values()
+    assert show(each, upstream, "1-loaded", "dp_rank") == {"0": 0.375, "1": 0.125}
+    assert show(queries("overview/Pinned", source=upstream)["A"], upstream, "1-loaded") == {"": 0.25}
+    assert show(queries("overview/Sources up", source=upstream)["A"], upstream) == {"": 1}
 
 
 def test_kv_events_fill_the_capacity_dashboard(show):
@@ -141,5 +145,5 @@ def test_kv_events_fill_the_capacity_dashboard(show):
 
 @pytest.mark.parametrize("rule", [rule for rule in RULES if "alert" in rule], ids=lambda rule: rule["alert"])
 def test_no_healthy_engine_meets_an_alerts_condition(show, rule):
-    longest = max(STEPS, key=lambda engine: len(STEPS[engine]))
+    longest = max(STEPS, key=lambda upstream: len(STEPS[upstream]))
     assert [found for step in STEPS[longest] if (found := show(rule["expr"], longest, step, "source"))] == []
