@@ -2,11 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+DEMO_READY := $(VENV)/.installed-demo
 PACKAGES := $(patsubst %/py.typed,-p kvgauge.%,$(wildcard */py.typed))
 
 .PHONY: demo test lint bench bench-engine generate install
 
-demo: $(READY)
+demo: $(DEMO_READY)
 	$(BIN)/kvgauge demo $(ARGS)
 
 test: $(READY)
@@ -33,9 +34,21 @@ generate: $(READY)
 
 install: $(READY)
 
-$(READY): pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kvgauge needs Python 3.11 or newer: try make PYTHON=python3.11")'
-	@echo "Installing kvgauge and PyTorch into $(VENV). The first run takes a few minutes."
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[engine,dev]'
+# The first argument is the extras to install, and the second is the size of all but PyTorch, in MB.
+define pip-install
+@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kvgauge needs Python 3.11 or newer: try make PYTHON=python3.11")'
+@echo "Installing kvgauge[$(1)] into $(VENV). Unless pip has them cached, this downloads about $(2) MB and PyTorch."
+@echo "PyTorch takes 190 MB as a CPU build, or about 3 GB with the CUDA libraries that pip adds on Linux by default."
+test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(1)]'
+endef
+comma := ,
+
+$(DEMO_READY): pyproject.toml constraints.txt
+	$(if $(findstring --tiny,$(ARGS)),,@echo "After the install below, the demo downloads its model. The default one takes 270 MB.")
+	$(call pip-install,engine,70)
 	touch $@
+
+$(READY): pyproject.toml constraints.txt
+	$(call pip-install,engine$(comma)dev,160)
+	touch $@ $(DEMO_READY)

@@ -10,6 +10,7 @@ import click
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 _HUB_TIMEOUT = 10
+_WEIGHTS = "model.safetensors"
 
 
 def load_model(name_or_path: str, dtype: str = "auto", adapter: str | None = None) -> tuple[Any, Any]:
@@ -23,7 +24,7 @@ def load_model(name_or_path: str, dtype: str = "auto", adapter: str | None = Non
     cuda = torch.cuda.is_available()
     if not sys.stderr.isatty():
         transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    local = _is_local(name_or_path, "config.json")
+    local = is_local(name_or_path, "config.json")
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             name_or_path, local_files_only=local, trust_remote_code=False
@@ -33,9 +34,9 @@ def load_model(name_or_path: str, dtype: str = "auto", adapter: str | None = Non
             dtype="float32" if dtype == "auto" and not cuda else dtype,
             local_files_only=local,
             trust_remote_code=False,
-            adapter_kwargs={"local_files_only": local},  # its look for an adapter would retry the hub regardless
+            adapter_kwargs={"local_files_only": local},  # Otherwise the search for an adapter still asks the hub.
         )
-    except Exception as error:  # transformers, the hub, tokenizers and safetensors each have their own
+    except Exception as error:  # transformers, the hub, tokenizers and safetensors each have their own errors.
         raise click.ClickException(f"cannot load the model {name_or_path}: {_first_line(error)}") from None
     # With no tokenizer files, transformers makes an empty tokenizer of the model's kind.
     if not tokenizer("a", add_special_tokens=False).input_ids:
@@ -67,15 +68,15 @@ def _with_adapter(model: Any, adapter: str) -> Any:
         from peft import PeftModel
     except ImportError:
         raise click.ClickException("an adapter needs peft: pip install peft") from None
-    local = _is_local(adapter, "adapter_config.json")
+    local = is_local(adapter, "adapter_config.json")
     try:
         return PeftModel.from_pretrained(model, adapter, local_files_only=local)
     except Exception as error:
         raise click.ClickException(f"cannot load the adapter {adapter}: {_first_line(error)}") from None
 
 
-def _is_local(name: str, file: str) -> bool:
-    """Whether to load without the hub. It is asked once here, since its client would retry for minutes."""
+def is_local(name: str, file: str) -> bool:
+    """Whether to load without the hub. The hub is tried once here, because its client would retry for minutes."""
     import huggingface_hub as hub
     from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
 
@@ -104,6 +105,18 @@ def _is_local(name: str, file: str) -> bool:
             )
         raise click.ClickException(f"cannot load {name}: {problem}") from None
     return False
+
+
+def download_size(name: str) -> int | None:
+    """The bytes of a hub model's weights, or ``None`` if they are cached already or are not one safetensors file."""
+    import huggingface_hub as hub
+
+    if isinstance(hub.try_to_load_from_cache(name, _WEIGHTS), str):
+        return None
+    try:
+        return hub.get_hf_file_metadata(hub.hf_hub_url(name, _WEIGHTS), timeout=_HUB_TIMEOUT).size
+    except Exception:  # Loading the model gives the error, if it matters.
+        return None
 
 
 def _first_line(error: Exception) -> str:

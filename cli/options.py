@@ -1,6 +1,7 @@
 """What all commands share: flags with their variables, value types, and the check for the engine extra."""
 
 import contextlib
+import gc
 import importlib.util
 import re
 from collections.abc import Callable
@@ -26,6 +27,8 @@ def parsed(name: str, parse: Callable[[str], Any]) -> click.ParamType[Any]:
     """A flag's type, from a function that raises ``ValueError`` with a message for the user."""
 
     class Parsed(click.ParamType[Any]):
+        """A parameter type that converts with ``parse``."""
+
         def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
             try:
                 return parse(value) if isinstance(value, str) else value
@@ -66,7 +69,7 @@ POSITIVE_DURATION = parsed("duration", _positive_duration)
 
 
 def number(least: float, most: float) -> click.ParamType[Any]:
-    """click's own range lets NaN through."""
+    """A flag's type for a number in a range. click's own ``FloatRange`` lets NaN through."""
 
     def parse(text: str) -> float:
         with contextlib.suppress(ValueError):
@@ -90,3 +93,13 @@ def require_engine(command: str) -> None:
             "  pip install 'PATH/TO/WHEEL.whl[engine]'\n"
             "  pip install 'kvgauge[engine] @ git+URL'"
         )
+
+
+def import_engine() -> None:
+    """Import the engine, with PyTorch and transformers. Pausing garbage collection saves a quarter of that time."""
+    gc.disable()
+    try:
+        importlib.import_module("..engine", __package__)
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -1,11 +1,13 @@
-"""``kvgauge demo``."""
+"""The ``kvgauge demo`` command, which chats with a real model on three cache tiers."""
 
 import contextlib
 import signal
 
 import click
 
-from ..options import DURATION, SOURCE_NAME, flag, require_engine
+from ...reports.transport import Transport
+from ..models import download_size, is_local
+from ..options import DURATION, SOURCE_NAME, flag, import_engine, require_engine
 from .sidecar import local_sidecar
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -22,11 +24,13 @@ def demo(model: str, tiny: bool, duration: float, push: str | None, source: str)
     if tiny and model != DEFAULT_MODEL:
         raise click.UsageError("--tiny and --model contradict each other; give one")
     require_engine("demo")
+    _check_before_loading(None if tiny else model, push)
     # These end the demo as Ctrl-C does: with final reports, its sidecar stopped and the disk tier's folder removed.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         click.echo(f"Loading {'a small random model' if tiny else model} ...")
+        import_engine()
         from .chats import load_chat_model
         from .run import run_chats
 
@@ -36,3 +40,16 @@ def demo(model: str, tiny: bool, duration: float, push: str | None, source: str)
             page, push = stack.enter_context(local_sidecar())
             click.echo(f"Status page: {page}/\nMetrics:     {page}/metrics")
         run_chats(chat_model, duration, push, source, page)
+
+
+def _check_before_loading(model: str | None, push: str | None) -> None:
+    """Find what is wrong with the flags now, since loading PyTorch and the model takes a while."""
+    try:
+        if push:
+            Transport(push, None).close()
+        if model is not None and not is_local(model, "config.json") and (size := download_size(model)):
+            click.echo(f"{model} is a download of {size / 1e6:,.0f} MB. kvgauge demo --tiny needs none.")
+    except ValueError as error:
+        raise click.ClickException(str(error)) from None
+    except click.ClickException as error:
+        raise click.ClickException(f"{error.message}\nkvgauge demo --tiny needs no download.") from None

@@ -86,15 +86,24 @@ def _transcript(messages: Messages) -> str:
     return "".join(f"{message['role']}: {message['content']}\n" for message in messages) + "assistant:"
 
 
+def _opening(role: str) -> Messages:
+    return [{"role": "system", "content": f"You are {role}. {_RULES}"}]
+
+
+def greetings() -> list[Messages]:
+    """One short chat for each system prompt."""
+    return [[*_opening(role), {"role": "user", "content": "Hello."}] for role in _SUBJECTS]
+
+
 def turns() -> Iterator[tuple[int, Messages]]:
-    """For ever: a chat's number, and the chat up to a new question. The caller appends the answer."""
+    """Endless turns: a chat's number, and its messages up to a new question. The caller adds the answer."""
     rng = random.Random(0)
     numbers = itertools.count(1)
     chats: dict[int, tuple[str, Messages]] = {}
     while True:
         while len(chats) < OPEN_CHATS:
             role = rng.choice(list(_SUBJECTS))
-            chats[next(numbers)] = (role, [{"role": "system", "content": f"You are {role}. {_RULES}"}])
+            chats[next(numbers)] = (role, _opening(role))
         number = rng.choice(list(chats))
         role, messages = chats[number]
         messages.append({"role": "user", "content": rng.choice(_QUESTIONS).format(rng.choice(_SUBJECTS[role]))})

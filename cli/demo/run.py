@@ -1,7 +1,7 @@
 """Running the demo's chats on two engines that report."""
 
 import contextlib
-import dataclasses
+import functools
 import tempfile
 import time
 from typing import Any
@@ -12,28 +12,30 @@ from msgspec.structs import replace
 
 from ...engine import CacheConfig, CacheEngine
 from ...reports import Report, Reporter
-from .chats import ChatModel, turns
+from .chats import ChatModel, Messages, greetings, turns
 from .view import TerminalView
 
 BLOCK_TOKENS = 16
 NEW_TOKENS = 24
-# A chat is 150 to 350 tokens, so the device holds about one, and the six that are open need every tier.
-TIER_TOKENS = {"device": 384, "host": 384, "disk": 2048}
+# The three system prompts have about 140 tokens each, so they alone reach the disk. A chat grows to about 350.
+DEVICE_TOKENS, HOST_TOKENS, DISK_TOKENS = 256, 128, 2048
+# The second source has no disk, so its memory must hold a whole chat.
+SECOND_HOST_TOKENS = 512
 # One chat in this many goes to the second source.
 SECOND_SOURCE_EVERY = 4
 
 
 def run_chats(chat_model: ChatModel, duration: float, push: str, source: str, page: str | None) -> None:
     token_bytes = _token_bytes(chat_model.model)
-    device, host, disk = (tokens * token_bytes for tokens in TIER_TOKENS.values())
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="kvgauge-demo-"))
-        small = CacheConfig(device_budget=device, host_budget=host, block_tokens=BLOCK_TOKENS)
+        config = functools.partial(CacheConfig, device_budget=DEVICE_TOKENS * token_bytes, block_tokens=BLOCK_TOKENS)
+        configs = (
+            config(host_budget=HOST_TOKENS * token_bytes, disk_budget=DISK_TOKENS * token_bytes, disk_path=folder),
+            config(host_budget=SECOND_HOST_TOKENS * token_bytes),
+        )
         try:
-            main, second = (
-                stack.enter_context(CacheEngine(chat_model.model, config))
-                for config in (dataclasses.replace(small, disk_budget=disk, disk_path=folder), small)
-            )
+            main, second = (stack.enter_context(CacheEngine(chat_model.model, each)) for each in configs)
             sources = {source: main.report, f"{source}-without-usage": lambda: _without_usage(second.report())}
             for name, function in sources.items():
                 stack.enter_context(Reporter(function, url=push, source=name))
@@ -42,19 +44,22 @@ def run_chats(chat_model: ChatModel, duration: float, push: str, source: str, pa
 
         view = stack.enter_context(TerminalView(sources, duration, page))
         started = time.monotonic()
+        for messages in greetings():  # Cache the system prompts first, as a server would.
+            _answer(main, chat_model, messages, new_tokens=1)
         for number, messages in turns():
-            engine = main if number % SECOND_SOURCE_EVERY else second
-            prompt = torch.tensor([chat_model.encode(messages)], device=chat_model.model.device)
             began = time.monotonic()
-            output = engine.generate(
-                prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=NEW_TOKENS, do_sample=False
-            )
-            answer = chat_model.decode(output[0, prompt.shape[1] :].tolist()).strip()
+            answer = _answer(main if number % SECOND_SOURCE_EVERY else second, chat_model, messages, NEW_TOKENS)
             view.turn(number, messages[-1]["content"], answer)
             messages.append({"role": "assistant", "content": answer})
             if duration and time.monotonic() - started >= duration:
                 break
             time.sleep(max(0.2 - (time.monotonic() - began), 0))  # A fast model would only flood the terminal.
+
+
+def _answer(engine: CacheEngine, chat_model: ChatModel, messages: Messages, new_tokens: int) -> str:
+    prompt = torch.tensor([chat_model.encode(messages)], device=chat_model.model.device)
+    output = engine.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=new_tokens, do_sample=False)
+    return chat_model.decode(output[0, prompt.shape[1] :].tolist()).strip()
 
 
 def _token_bytes(model: Any) -> int:

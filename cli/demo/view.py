@@ -21,6 +21,8 @@ _LOG_EVERY = 30.0
 
 
 class TerminalView:
+    """Prints each turn, and keeps a live table of the sources below the turns."""
+
     def __init__(self, sources: Mapping[str, Callable[[], Report]], duration: float, page: str | None) -> None:
         self._sources = sources
         self._duration = duration

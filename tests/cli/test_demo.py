@@ -1,3 +1,5 @@
+"""``kvgauge demo``."""
+
 import os
 import re
 import signal
@@ -27,6 +29,8 @@ def test_it_uses_every_tier_shows_an_absence_and_cleans_up(model, tmp_path):
             return len(held) == 3 and all(held.values()) and any(hits.values()) and page
 
         page = demo.wait_until(warm, 240)
+        if not model:  # A real model is slow, so every tier must be in use within the first chats.
+            assert page.value("kvcache_prefix_query_tokens_total", source="demo") < 1000
         assert set(page.by("source", "kvcache_usage_ratio")) == {"demo"}
         assert page.reason("usage", source="demo-without-usage") == "not_reported"
         assert "demo-without-usage" in request("GET", f"http://{address}/").text

@@ -10,7 +10,7 @@ import huggingface_hub.constants
 import pytest
 import torch
 
-from kvgauge.cli.models import load_model
+from kvgauge.cli.models import download_size, load_model
 from tests.engine.support import build, save_with_tokenizer, tiny
 
 
@@ -68,6 +68,21 @@ def test_what_the_hub_says(status, code, message, monkeypatch, tmp_path):
         try:
             with pytest.raises(click.ClickException, match=message):
                 load_model("owner/model")
+        finally:
+            server.shutdown()
+
+
+def test_the_size_of_a_download_is_known_beforehand(monkeypatch, tmp_path):
+    class HubWithWeights(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(200 if self.path == "/owner/model/resolve/main/model.safetensors" else 404)
+            self.send_header("Content-Length", "270000000")
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), HubWithWeights) as server, hub_at(server.server_port, monkeypatch, tmp_path):
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            assert [download_size(name) for name in ("owner/model", "owner/sharded")] == [270_000_000, None]
         finally:
             server.shutdown()
 
