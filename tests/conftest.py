@@ -1,6 +1,11 @@
+"""Settings that all tests share."""
+
+import gc
 import os
 
 from hypothesis import HealthCheck, settings
+
+from tests.support.sidecar import SidecarProcess
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -13,3 +18,15 @@ for name in [name for name in os.environ if name.startswith("KVGAUGE_") and name
 
 # Two tests run at once, and PyTorch's threads spin while they wait for a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# The tests start hundreds of processes, which would otherwise each compile kvgauge again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# No test's sidecar trusts the system's certificates, and reading them takes a fifth of its start-up.
+SidecarProcess.environment = {"SSL_CERT_FILE": os.devnull}
+
+# With PyTorch loaded, a full garbage collection walks a million objects that never go away.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()

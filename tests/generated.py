@@ -5,6 +5,7 @@ import json
 from kvgauge.collectors.metrics import table
 from kvgauge.collectors.metrics.render import render
 from kvgauge.collectors.metrics.samples import COLLECTORS
+from kvgauge.collectors.signals import SIGNALS
 from kvgauge.collectors.snapshot import Snapshot, Source
 from kvgauge.collectors.wording import REASONS
 from kvgauge.reports import decode, json_schema
@@ -14,20 +15,23 @@ from tests.support.tools import ROOT
 INTRODUCTION = """\
 # Metrics
 
-<!-- Made from collectors/metrics/table.py by `make generate`. -->
+<!-- Made from the table in collectors/ by `make generate`. -->
 
-A value that nobody measured has no sample; a reported 0 is exported as 0. Each series of a source carries `source`,
-and `model` and `dp_rank` where they are known. None carries a timestamp, or a label that service discovery sets. Tiers
-are `device`, `host`, `disk` and `remote`; hits may also be `unknown`.
+This page lists every metric, and the field of a [report](reports.md) that it comes from. The [glossary](glossary.md)
+explains the terms.
 
-Counters stay apart for each source, so take the rate before the sum. The hit ratio is:
+A value that nobody measured has no sample, and a reported 0 is exported as 0. Every series of a source has the label
+`source`, and also `model` and `dp_rank` if they are known. The label `tier` is one of `device`, `host`, `disk` and
+`remote`; for hits it may also be `unknown`. No series has a timestamp, or a label that service discovery would set.
+
+Each source has its own counters, which reset when it restarts, so take the rate before the sum. This is the hit ratio:
 
 ```promql
 sum(rate(kvcache_prefix_hit_tokens_total[5m])) / (sum(rate(kvcache_prefix_query_tokens_total[5m])) > 0)
 ```
 
-Engines disagree on what usage means. For alerts and fleet averages use `kvcache_tier_pinned_ratio`, which is near 0
-in a warm, idle cache, while `kvcache_tier_resident_ratio` is near 1.
+Servers disagree on what usage means, so use `kvcache_tier_pinned_ratio` for alerts and fleet averages. In a warm, idle
+cache it is near 0, while `kvcache_tier_resident_ratio` is near 1.
 """
 
 
@@ -62,23 +66,26 @@ def metrics_reference():
 ## Sources and absence
 
 {markdown_table(head[:3], plain_rows(table.STATE_METRICS))}
-The first two carry `source` alone. Signals are `usage`, `capacity`, `residency`, `prefix_hits`, `forecast` and `gpu`.
+The first two have only the label `source`. The signals are {code(SIGNALS)}.
+When one is absent, the label `reason` says why:
 
 {markdown_table(["Reason", "Meaning"], ((code([reason]), text) for reason, text in REASONS.items()))}
 ## The cache
 
-† Also exported for each layer, as `kvcache_layer_<rest of the name>{{layer}}`, from `residency.per_layer`.
-`layer="overflow"` is `residency.per_layer_overflow`: the layers past the lowest 128, and work that belongs to no layer.
+A metric marked † is also exported for each layer, as `kvcache_layer_<rest of the name>{{layer}}`, from
+`residency.per_layer`. The series with `layer="overflow"` comes from `residency.per_layer_overflow`. It holds the layers
+beyond the lowest 128, and work that belongs to no layer.
 
 {markdown_table(head, field_rows(table.SOURCE_ROWS))}
 ## GPUs
 
-One series a card or MIG device, without `source`: the sidecar's own reading, else the newest that a report carried.
+There is one series for each card or MIG device. It has no `source`, because several sources may share a card. Its value
+is the sidecar's own reading if there is one, and otherwise the newest that a report carried.
 
 {markdown_table(head, field_rows(table.GPU_ROWS))}
-## The exporter
+## The sidecar itself
 
-Beside the usual `process_*` metrics:
+The sidecar exports the usual `process_*` metrics, and these:
 
 {markdown_table(head[:3], plain_rows(table.EXPORTER_METRICS))}"""
 

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +15,7 @@ import pytest
 
 from kvgauge.cli.serve import serve
 from tests.support.certificates import Authority
+from tests.support.docs import blocks, copy_sidecar_source, example_file
 from tests.support.events import Publisher, batch, stored, vllm_page
 from tests.support.processes import free_port
 from tests.support.sidecar import SidecarProcess
@@ -26,10 +26,6 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 PATH = os.pathsep.join([str(Path(KVGAUGE).parent), os.environ["PATH"]])
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
-
-
 def shell(script, **options):
     environment = {**os.environ, "PATH": PATH, "COLUMNS": "120"}
     result = subprocess.run(["bash", "-euc", script], env=environment, capture_output=True, text=True, **options)
@@ -37,9 +33,9 @@ def shell(script, **options):
     return result.stdout
 
 
-def serve_flags(page, engine=None):
+def serve_flags(page, upstream=None):
     """The flags of each ``kvgauge serve`` on a page."""
-    script = "".join(blocks(page, "sh")).replace("\\\n", "").replace("http://localhost:8000", engine or "")
+    script = "".join(blocks(page, "sh")).replace("\\\n", "").replace("http://localhost:8000", upstream or "")
     return [shlex.split(flags, comments=True) for flags in re.findall(r"kvgauge serve (.*)", script)]
 
 
@@ -104,22 +100,22 @@ def test_the_sidecars_manual(tmp_path):
 
 @pytest.mark.parametrize("page", ["README.md", "docs/upstreams.md"])
 def test_the_line_for_vllm(page):
-    with FakeUpstream().show("vllm-0.32.0", "5-after-pressure") as engine:
-        [flags] = serve_flags(page, engine.base)
+    with FakeUpstream().show("vllm-0.32.0", "5-after-pressure") as upstream:
+        [flags] = serve_flags(page, upstream.base)
         with SidecarProcess(*flags) as sidecar:
             assert sidecar.scrape().value("kvcache_prefix_query_tokens_total", source="main") == 9075
         for line in re.findall(r"kvgauge doctor .*", "".join(blocks(page, "sh"))):
-            assert "39.1% of 9,075 tokens" in shell(line.replace("http://localhost:8000", engine.base))
+            assert "39.1% of 9,075 tokens" in shell(line.replace("http://localhost:8000", upstream.base))
 
 
 def test_the_settings_for_kv_events_fit_each_other():
     config, address = json.loads(blocks("docs/forecast.md", "json")[0]), f"tcp://127.0.0.1:{free_port()}"
     with contextlib.ExitStack() as stack:
-        engine, publisher = (
+        upstream, publisher = (
             stack.enter_context(FakeUpstream(vllm_page())),
             stack.enter_context(Publisher(address, True)),
         )
-        [flags] = serve_flags("docs/forecast.md", engine.base)
+        [flags] = serve_flags("docs/forecast.md", upstream.base)
         moved = {f"main={config['endpoint']}": f"main={address}"}
         moved[f"main={config['replay_endpoint']}"] = f"main={publisher.replay}"
         assert set(moved) <= set(flags)
@@ -138,11 +134,9 @@ def test_a_transcript_is_what_the_command_prints(page):
     assert re.fullmatch(".*".join(map(re.escape, shown.split("...\n"))), printed, re.DOTALL), printed
 
 
-def test_one_new_file_adds_an_engine(tmp_path):
-    for folder in ("cli", "collectors", "common", "exporter", "forecast", "reports"):
-        shutil.copytree(ROOT / folder, tmp_path / "kvgauge" / folder)
-    [source] = blocks("docs/upstreams.md", "python")
-    (tmp_path / "kvgauge" / source.partition("\n")[0].removeprefix("# ")).write_text(source)
+def test_one_new_file_adds_an_upstream(tmp_path):
+    path, source = example_file("docs/upstreams.md", "collectors/adapters")
+    (copy_sidecar_source(tmp_path) / path).write_text(source)
     (tmp_path / "page").write_text("acme:cache_usage 0.5\nacme:prompt_tokens_total 80\nacme:cached_tokens_total 20\n")
     [found] = json.loads(shell(f"{sys.executable} -m kvgauge.cli doctor page --json", cwd=tmp_path))["sources"]
     signals = {name: each["reason"] or each["value"] for name, each in found["signals"].items()}

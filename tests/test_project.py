@@ -1,8 +1,9 @@
 """Rules about the repository itself."""
 
 import ast
-import sys
 import tomllib
+from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -19,33 +20,94 @@ MAY_IMPORT = {
     "dashboards": {"reports", "collectors"},
     "cli": {"common", "reports", "forecast", "engine", "collectors", "exporter"},
 }
-HEAVY = {"torch", "transformers", "safetensors", "xxhash", "numpy"}
+# The parts of a package, lowest layer first. A part may import only from itself and from lower layers.
+LAYERS = {
+    "engine": [
+        "errors hashing interrupts",
+        "config layout",
+        "tiers",
+        "telemetry",
+        "blocks",
+        "attention prompt_cache",
+        "requests",
+        "hf",
+        "engine",
+    ],
+    "collectors": [
+        "figures page",
+        "rows wording",
+        "signal",
+        "signals",
+        "snapshot",
+        "adapter diagnosis metrics",
+        "adapters events registry sidecar_page",
+        "upstream",
+    ],
+    "exporter": ["logs settings http", "sources", "routes", "app doctor"],
+    "forecast": ["lru_stack model_size traces", "curve evictions"],
+}
+# Libraries that only some of the code may import, since each takes time or memory to load.
+ONLY_IN = {
+    "kvgauge": (),  # Our own imports are relative.
+    "aiohttp": ("exporter/",),
+    "jinja2": ("exporter/routes/",),
+    "transformers": ("cli/", "engine/hf/", "engine/engine.py"),
+    **dict.fromkeys(("torch", "safetensors", "xxhash", "numpy"), ("cli/", "engine/")),
+}
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 
 
-def imports(path):
-    """The folders of ours, and the outside packages, that a file imports."""
-    package = path.relative_to(ROOT).parts[:-1]
+def parsed(*folders):
+    """Each file's syntax tree, by its path in the repository."""
+    paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    assert paths
+    return {path.relative_to(ROOT): ast.parse(path.read_text()) for path in paths}
+
+
+def imports(path, tree):
+    """The names of ours that a file imports, as tuples from the top of the repository, and the outside packages."""
     ours, outside = set(), set()
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             outside |= {alias.name.split(".")[0] for alias in node.names}
         elif isinstance(node, ast.ImportFrom) and node.level == 0:
             outside.add(node.module.split(".")[0])
-        elif isinstance(node, ast.ImportFrom) and node.level > len(package):
-            ours |= {node.module.split(".")[0]} if node.module else {alias.name for alias in node.names}
-    return ours - {package[0]}, outside - sys.stdlib_module_names
+        elif isinstance(node, ast.ImportFrom):
+            module = (*path.parts[: -node.level], *(node.module.split(".") if node.module else ()))
+            ours |= {(*module, alias.name) for alias in node.names}
+    return ours, outside
 
 
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_imports_run_one_way(folder):
-    barred = {"kvgauge"} | (set() if folder in ("engine", "cli") else HEAVY)
-    barred |= set() if folder in ("exporter", "cli") else {"aiohttp"}
-    files = list((ROOT / folder).rglob("*.py"))
-    assert files
-    for path in files:
-        ours, outside = imports(path)
-        assert (ours - MAY_IMPORT[folder], outside & barred) == (set(), set()), path
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_imports_run_one_way(package):
+    for path, tree in parsed(package).items():
+        ours, outside = imports(path, tree)
+        assert {name[0] for name in ours} <= MAY_IMPORT[package] | {package}, path
+        assert all(path.as_posix().startswith(ONLY_IN[name]) for name in outside & set(ONLY_IN)), path
+
+
+@pytest.mark.parametrize("package", LAYERS)
+def test_imports_run_one_way_inside_a_package(package):
+    height = {part: number for number, layer in enumerate(LAYERS[package]) for part in layer.split()}
+    files = parsed(package)
+    del files[Path(package, "__init__.py")]
+    assert {path.parts[1].removesuffix(".py") for path in files} == set(height), "give each part a layer"
+    for path, tree in files.items():
+        part = path.parts[1].removesuffix(".py")
+        others = {name[1] for name in imports(path, tree)[0] if name[0] == package} - {part}
+        assert [other for other in others if height[other] >= height[part]] == [], path
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (node for tree in parsed(*MAY_IMPORT, "benchmarks", "tests").values() for node in ast.walk(tree))
+    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_every_module_and_class_has_a_docstring():
+    for path, tree in parsed(*MAY_IMPORT).items():
+        described = [node for node in ast.walk(tree) if isinstance(node, ast.Module | ast.ClassDef)]
+        assert all(map(ast.get_docstring, described)), path
 
 
 def test_every_package_is_installed():

@@ -95,13 +95,13 @@ def test_progress_counts_tokens_on_a_terminal(generate):
 def test_push(generate):
     reports = []
 
-    class SidecarProcess(BaseHTTPRequestHandler):
+    class PushHandler(BaseHTTPRequestHandler):
         def do_POST(self):
             reports.append(msgspec.msgpack.decode(self.rfile.read(int(self.headers["Content-Length"]))))
             self.send_response(204)
             self.end_headers()
 
-    with HTTPServer(("127.0.0.1", 0), SidecarProcess) as server:
+    with HTTPServer(("127.0.0.1", 0), PushHandler) as server:
         threading.Thread(target=server.serve_forever).start()
         try:
             rows(

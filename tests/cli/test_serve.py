@@ -1,3 +1,5 @@
+"""``kvgauge serve``: its flags, its start and its end."""
+
 import json
 import os
 import re

@@ -1,3 +1,5 @@
+"""``kvgauge size``."""
+
 import gzip
 import json
 

@@ -1,3 +1,5 @@
+"""The sentences and warnings of a diagnosis."""
+
 import msgspec
 import pytest
 

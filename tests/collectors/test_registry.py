@@ -1,3 +1,5 @@
+"""``ReportCollector`` in a user's own registry."""
+
 import pytest
 from prometheus_client import CollectorRegistry, Counter, Gauge
 

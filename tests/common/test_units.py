@@ -1,3 +1,5 @@
+"""Sizes and durations."""
+
 import pytest
 
 from kvgauge.common.units import format_size, parse_duration, parse_size

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from kvgauge.engine import CacheConfig, CacheEngine
+from kvgauge.engine.hf.probe import probe_model
 from kvgauge.reports import CacheLayerResidencyStats
 from tests.support.tools import missing
 
@@ -75,6 +76,14 @@ def build(family="llama", seed=0, dtype=torch.float32, **changes):
 
 #: For tests that leave the model as it is.
 tiny = functools.cache(build)
+
+
+_probed_once = functools.cache(probe_model)
+
+
+def probe_each_model_once(patch):
+    """For tests that create hundreds of engines on a model that they leave as it is."""
+    patch.setattr("kvgauge.engine.engine.probe_model", _probed_once)
 
 
 def pretrained(name):

@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 from kvgauge.engine import CacheError
 from kvgauge.engine.blocks.keys import chain, root_key
 from tests.engine.faults import block_files
-from tests.engine.support import engine_for, feed
-from tests.fuzz.engine_readers import TARGETS, Target
+from tests.engine.support import engine_for, feed, probe_each_model_once
+from tests.fuzz.engine_readers import TARGETS, FuzzTarget
 
 SAMPLES = Path(__file__).with_name("samples")
 PROMPT = torch.tensor([[3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8, 9, 7]])
@@ -37,6 +37,13 @@ JSON = st.recursive(
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(max_size=8), inner, max_size=3),
     max_leaves=6,
 )
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _one_probe():
+    with pytest.MonkeyPatch.context() as patch:
+        probe_each_model_once(patch)
+        yield
 
 
 @contextmanager
@@ -110,7 +117,7 @@ def test_fuzzed_block_file_names(pick, at, text):
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_fuzzing_harness_reaches_the_readers(name, tmp_path):
-    target = Target(name, tmp_path)
+    target = FuzzTarget(name, tmp_path)
     assert [target(data) for data in (target.seed, target.seed[:-9])] == [3, 2 if name == "block" else 0]
 
 

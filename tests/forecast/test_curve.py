@@ -1,3 +1,5 @@
+"""The hit curve of a trace."""
+
 from collections import OrderedDict
 
 from hypothesis import given

@@ -1,3 +1,5 @@
+"""The LRU stack, against a plain list."""
+
 import random
 from itertools import accumulate, takewhile
 

@@ -57,7 +57,7 @@ TARGETS = {
 }
 
 
-class Target:
+class FuzzTarget:
     """Puts bytes in the place of one file of a copy of the sample, and returns how many pages could be read."""
 
     def __init__(self, name, folder):
@@ -77,7 +77,7 @@ def main():
     import atheris
 
     with tempfile.TemporaryDirectory() as scratch:
-        target, corpus = Target(sys.argv[1], Path(scratch)), Path(scratch, "corpus")
+        target, corpus = FuzzTarget(sys.argv[1], Path(scratch)), Path(scratch, "corpus")
         corpus.mkdir()
         (corpus / "seed").write_bytes(target.seed)
         for reader in (

@@ -1,3 +1,5 @@
+"""Encoding and decoding reports."""
+
 import json
 import math
 

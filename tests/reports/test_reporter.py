@@ -1,3 +1,5 @@
+"""The ``Reporter``, which must never block or raise."""
+
 import contextlib
 import itertools
 import logging

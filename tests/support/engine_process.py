@@ -68,6 +68,9 @@ class Session:
 
 
 def main(push_url, folder, source):
+    from kvgauge.cli.options import import_engine
+
+    import_engine()
     import msgspec
     import torch
 

@@ -11,11 +11,12 @@ from pathlib import Path
 
 
 def wait_for(probe, timeout=30, what=None):
-    """The first true value that ``probe`` returns."""
-    deadline = time.monotonic() + timeout
+    """The first true value that ``probe`` returns. The longer it takes, the less often it is asked."""
+    began = time.monotonic()
     while not (result := probe()):
-        assert time.monotonic() < deadline, f"still waiting after {timeout}s for {what or probe}"
-        time.sleep(0.03)
+        waited = time.monotonic() - began
+        assert waited < timeout, f"still waiting after {timeout}s for {what or probe}"
+        time.sleep(min(max(waited / 8, 0.02), 0.3))
     return result
 
 

@@ -11,6 +11,12 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 TEST_DATA = Path(os.environ.get("KVGAUGE_TEST_DATA") or ROOT / ".tools/data")
 KVGAUGE = str(Path(sys.executable).with_name("kvgauge"))
+# Python, with the engine imported in the quicker way that our commands use. A script goes after it.
+ENGINE_PYTHON = (
+    sys.executable,
+    "-c",
+    "from kvgauge.cli.options import import_engine as i; i(); import sys; exec(sys.argv.pop(1))",
+)
 
 
 def run(*arguments, **options):

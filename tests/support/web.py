@@ -1,7 +1,9 @@
 """A small HTTP client that hides nothing, and a parsed metrics page."""
 
+import functools
 import http.client
 import json
+import re
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -36,10 +38,16 @@ def request(method, url, body=None, headers=None, tls=None, timeout=30):
         connection.close()
 
 
+@functools.lru_cache(maxsize=1000)
+def _samples(family_text):
+    """Tests poll, and most families are the same as in the last scrape, so each text is parsed only once."""
+    return [sample for family in text_string_to_metric_families(family_text) for sample in family.samples]
+
+
 class Scrape:
     def __init__(self, text):
         self.text = text
-        self.samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+        self.samples = [sample for family in re.split(r"(?m)^(?=# HELP )", text) for sample in _samples(family)]
         series = [(sample.name, *sorted(sample.labels.items())) for sample in self.samples]
         assert len(series) == len(set(series)), "a series appears twice"
 

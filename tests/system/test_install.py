@@ -18,10 +18,10 @@ def call(*command, **options):
     return result.stdout
 
 
-@pytest.fixture
-def repository(tmp_path):
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
     """The working tree as it would be committed."""
-    copy, git = tmp_path / "repository", tool("git")
+    copy, git = tmp_path_factory.mktemp("repository"), tool("git")
     for name in call(git, "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
         if (ROOT / name).is_file():
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
@@ -31,14 +31,29 @@ def repository(tmp_path):
     return copy
 
 
+@pytest.fixture(scope="module")
+def _shared_environment(tmp_path_factory):
+    """Both origins install into it in turn, so that the dependencies are unpacked only once."""
+    venv.create(folder := tmp_path_factory.mktemp("environment"))
+    return folder
+
+
+@pytest.fixture
+def environment(_shared_environment):
+    """A virtual environment with neither kvgauge nor the engine's packages."""
+    yield _shared_environment
+    [packages] = _shared_environment.glob("lib/*/site-packages")
+    (packages / "development.pth").unlink(missing_ok=True)
+    for folder in packages.glob("kvgauge*"):
+        shutil.rmtree(folder)
+
+
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_serve_works_without_the_engine_extra_and_demo_with_it(origin, repository, tmp_path):
+def test_serve_works_without_the_engine_extra_and_demo_with_it(origin, repository, environment, tmp_path):
     url = f"git+file://localhost{repository}"
     if origin == "wheel":
         call(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", repository)
         url = next(tmp_path.glob("dist/*.whl")).as_uri()
-    environment = tmp_path / "environment"
-    venv.create(environment)
     install = [sys.executable, "-m", "pip", "--python", environment, "install", "--no-compile"]
     install += ["--constraint", ROOT / "constraints.txt"]
     call(*install, f"kvgauge @ {url}")

@@ -1,3 +1,5 @@
+"""A short soak: everything at once, against one sidecar."""
+
 from tests.system.soak import Soak
 
 

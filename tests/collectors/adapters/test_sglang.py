@@ -1,3 +1,5 @@
+"""The SGLang adapter."""
+
 import msgspec
 import pytest
 

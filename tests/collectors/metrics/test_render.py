@@ -1,3 +1,5 @@
+"""The hand-written renderer, against prometheus-client."""
+
 import json
 from types import SimpleNamespace
 

@@ -1,3 +1,5 @@
+"""Every report field reaches its own series, and an absent one reaches none."""
+
 import csv
 from pathlib import Path
 

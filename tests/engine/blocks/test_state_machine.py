@@ -1,6 +1,7 @@
 """Random histories: no budget is exceeded, the accounts match a recount, logits stay right, and nothing leaks."""
 
 import errno
+import functools
 import shutil
 import tempfile
 from collections import Counter
@@ -18,7 +19,7 @@ from kvgauge.engine import BudgetError, CacheEngine, StorageError, UnsupportedEr
 from kvgauge.engine.blocks.catalog import Catalog
 from kvgauge.engine.blocks.page import KVPage
 from tests.engine.faults import FaultyDisk, block_files, failing_reads, flip, slow_copier
-from tests.engine.support import assert_same, config_for, stock_logits, tiny, tokens, with_cache
+from tests.engine.support import assert_same, config_for, probe_each_model_once, stock_logits, tiny, tokens, with_cache
 
 PICK = st.integers(0, 1000)
 STORIES = [torch.cat([tokens(8), tokens(200, seed)], 1) for seed in (1, 2, 3)]
@@ -30,6 +31,11 @@ class OpenRequest:
     stack: ExitStack
     cache: object
     ids: torch.Tensor  # what the cache should hold
+
+
+@functools.cache
+def expected_logits(model, rows):
+    return stock_logits(model, torch.tensor(rows))
 
 
 def forbid_changes_outside_the_catalog(patch):
@@ -58,6 +64,7 @@ class EngineMachine(RuleBasedStateMachine):
         self.patch, self.folder = pytest.MonkeyPatch(), Path(tempfile.mkdtemp())
         self.disk = FaultyDisk(self.patch)
         forbid_changes_outside_the_catalog(self.patch)
+        probe_each_model_once(self.patch)
         self.engine, self.requests, self.saved, self.faulted = None, [], [], False
 
     @initialize(
@@ -107,7 +114,7 @@ class EngineMachine(RuleBasedStateMachine):
         ids = torch.cat([request.ids, new], 1)
         if output is not None:
             assert request.cache.get_seq_length() == ids.shape[1]
-            assert_same(output.logits, stock_logits(self.model, ids)[:, -new.shape[1] :])
+            assert_same(output.logits, expected_logits(self.model, tuple(map(tuple, ids.tolist())))[:, -new.shape[1] :])
         request.ids = ids[:, : request.cache.get_seq_length()]
 
     @has_requests

@@ -1,5 +1,7 @@
 """The cache never changes an answer."""
 
+import weakref
+
 import pytest
 import torch
 import transformers
@@ -27,9 +29,23 @@ BUDGETS = {
 DETAILS = {"return_dict_in_generate": True, "output_logits": True}
 
 
+_STOCK_RESULTS = weakref.WeakKeyDictionary()
+
+
+def stock_generation(model, ids, arguments):
+    """Many tests compare with the same generation, which is made only once."""
+    known = _STOCK_RESULTS.setdefault(model, {})
+    key = repr(
+        [value.tolist() if torch.is_tensor(value) else value for value in (ids, *arguments, *arguments.values())]
+    )
+    if key not in known:
+        torch.manual_seed(1)
+        known[key] = model.generate(ids, **arguments, **DETAILS)
+    return known[key]
+
+
 def assert_same_generation(engine, model, ids, tolerance=1e-4, **arguments):
-    torch.manual_seed(1)
-    expected = model.generate(ids, **arguments, **DETAILS)
+    expected = stock_generation(model, ids, arguments)
     torch.manual_seed(1)
     actual = engine.generate(ids, **arguments, **DETAILS)
     assert actual.sequences.tolist() == expected.sequences.tolist()
@@ -163,7 +179,7 @@ def test_masks_with_holes_and_right_padding(family):
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "deepseek_v3"])
-def test_a_context_of_many_runs(family, tmp_path):
+def test_a_context_of_many_segments(family, tmp_path):
     model = tiny(family, **({"sliding_window": 1500} if family == "mistral" else {}))
     with engine_for(model, 20, 20, 40, tmp_path, block=64, prefill_chunk_tokens=700) as engine:
         assert_same_generation(engine, model, tokens(3000), 3e-4, max_new_tokens=3)

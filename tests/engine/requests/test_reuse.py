@@ -3,7 +3,6 @@
 import copy
 import os
 import subprocess
-import sys
 
 import peft
 import pytest
@@ -22,7 +21,7 @@ from tests.engine.support import (
     tokens,
     with_cache,
 )
-from tests.support.tools import ROOT
+from tests.support.tools import ENGINE_PYTHON, ROOT
 
 
 def lora(**options):
@@ -284,7 +283,7 @@ def test_keys_are_the_same_under_another_hash_seed(tmp_path):
         "with engine_for(tiny('gemma3'), 20, 0, 20, sys.argv[1]) as engine: feed(engine, tiny('gemma3'), tokens(9))"
     )
     environment = os.environ | {"PYTHONHASHSEED": "12345"}
-    subprocess.run([sys.executable, "-c", script, tmp_path], cwd=ROOT, env=environment, check=True)
+    subprocess.run([*ENGINE_PYTHON, script, tmp_path], cwd=ROOT, env=environment, check=True)
     model = copy.deepcopy(tiny("gemma3"))
     with engine_for(model, 20, 0, 20, tmp_path) as engine:
         assert feed(engine, model, tokens(9)) == 8

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from tests.engine.support import engine_for, feed, tiny, tokens
+from tests.engine.support import engine_for, feed, tiny, tokens, with_cache
 
 
 def chats(requests=300):
@@ -20,9 +20,11 @@ def chats(requests=300):
 
 
 def run(scale, shape, folder):
-    with engine_for(tiny(num_hidden_layers=1), *(int(blocks * scale) for blocks in shape), path=folder) as engine:
+    model = tiny(num_hidden_layers=1)
+    with engine_for(model, *(int(blocks * scale) for blocks in shape), path=folder) as engine:
         for ids in chats():
-            engine.generate(ids, max_new_tokens=2)
+            with engine.cache_for(ids) as cache:
+                model(ids[:, cache.get_seq_length() :], **with_cache(model, cache))
         return engine.report()
 
 

@@ -6,10 +6,12 @@ import signal
 import sys
 import time
 
+import pytest
+
 from kvgauge.engine import CacheEngine
 from kvgauge.engine.tiers import disk
 from tests.engine.faults import block_files
-from tests.engine.support import config_for, feed, tiny, tokens
+from tests.engine.support import config_for, feed, probe_each_model_once, tiny, tokens
 
 PROMPTS = [tokens(41, seed) for seed in range(4)]
 
@@ -31,6 +33,7 @@ def write_until_killed(model, config, ready, fatal_block):
 
 
 def main(folder):
+    probe_each_model_once(pytest.MonkeyPatch())
     model = tiny()
     config = config_for(model, 4, 2, 25, folder)
     kills = torn = reused = 0
@@ -55,7 +58,3 @@ def main(folder):
             assert engine.report().residency.failures == 0
         assert sum(path.stat().st_size for path in block_files(folder)) <= config.disk_budget
     print(kills, torn, reused)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])

@@ -4,7 +4,6 @@ import errno
 import os
 import stat
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -23,7 +22,7 @@ from tests.engine.support import (
     tokens,
     with_cache,
 )
-from tests.support.tools import ROOT
+from tests.support.tools import ENGINE_PYTHON, ROOT
 
 DAMAGE = {
     "missing": lambda path, other: path.unlink(),
@@ -272,7 +271,10 @@ def test_eight_engines_on_one_path_each_get_a_folder(tmp_path):
 
 def test_kill_9_in_the_middle_of_writes(tmp_path):
     result = subprocess.run(
-        [sys.executable, "-m", "tests.engine.tiers.crashes", tmp_path], cwd=ROOT, capture_output=True, text=True
+        [*ENGINE_PYTHON, "from tests.engine.tiers.crashes import main; main(sys.argv[1])", tmp_path],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
     )
     assert result.returncode == 0, result.stderr
     kills, torn, reused = map(int, result.stdout.split())
