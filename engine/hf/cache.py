@@ -70,9 +70,8 @@ class TieredCache(InterceptingCache):
     def __deepcopy__(self, memo: Any) -> Any:
         raise UnsupportedError("the engine's cache cannot be copied: open another with cache_for, which shares blocks")
 
-    @property
-    def has_images(self) -> bool:
-        return self.handler.has_images
+    def rope_deltas(self) -> torch.Tensor | None:
+        return self.handler.positions.offset_at(self.get_seq_length()) if self.handler.positions else None
 
     def run(self, model: Any, forward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         return self.handler.handle(model, forward, arguments, any(view.record_past for view in self._views))
@@ -105,11 +104,16 @@ class TieredCache(InterceptingCache):
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.runner.select([row for row in range(self.batch_size) for _ in range(repeats)])
+        self._select([row for row in range(self.batch_size) for _ in range(repeats)])
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self.runner.batch:
-            self.runner.select(torch.arange(self.batch_size)[torch.as_tensor(indices, device="cpu")].tolist())
+            self._select(torch.arange(self.batch_size)[torch.as_tensor(indices, device="cpu")].tolist())
+
+    def _select(self, rows: list[int]) -> None:
+        self.runner.select(rows)
+        if self.handler.positions:
+            self.handler.positions.select(rows)
 
     def close(self) -> None:
         self.runner.close()

@@ -26,23 +26,19 @@ class ForwardHandler:
     def __init__(self, facts: ModelFacts, fingerprint: Fingerprint, runner: RequestRunner) -> None:
         self._facts, self._fingerprint, self._runner = facts, fingerprint, runner
         self._hooks = HookWatcher(facts.model)
-        self._positions = RequestPositions(facts.model) if facts.keeps_rope_deltas else None
-        self._lookup_call: ForwardCall | None = None
+        self.positions = RequestPositions(facts.model) if facts.keeps_rope_deltas else None
+        self._looked_up = False
         # Whether the model's own attention runs in this call, and so needs each layer's KV as whole tensors.
         self.gathers = False
         runner.cleanup.enter_context(intercept_forward(facts.model))
         if facts.rope_limit is not None:
             runner.cleanup.enter_context(keep_cache(facts.model))
-        if self._positions:
+        if self.positions:
             runner.cleanup.enter_context(renumber_prompts(facts.model))
-
-    @property
-    def has_images(self) -> bool:
-        return self._positions is not None and self._positions.images_before(self._runner.columns())
 
     def look_up(self, call: ForwardCall, max_columns: int) -> None:
         """Begin the request with the longest cached prefix of the call's tokens, up to ``max_columns``."""
-        self._lookup_call = call
+        self._looked_up = True
         self._runner.begin(call.rows, call.width)
         if self._runner.root and call.ids is not None and not (call.needs_own_attention or self._is_private(call)):
             padding = call.padding()
@@ -61,19 +57,15 @@ class ForwardHandler:
         self._check_model(model)
         call = ForwardCall(arguments, runner.columns(), facts.config)
         private, model_changed = self._is_private(call), not self._fingerprint.is_current()
-        if self._lookup_call is None and not model_changed:
+        if not (self._looked_up or model_changed):
             self.look_up(call, call.skippable())
         batch = runner.batch
         if batch is None or (not batch.columns and len(batch.rows) != call.rows):
             batch = runner.begin(call.rows, call.width)
         padding = _padding(batch, call)
         shareable_until = [0] * call.rows if private or model_changed else call.shareable_until(padding)
-        follows_lookup = not runner.has_run and call.start > 0
-        if follows_lookup:
+        if call.start and not runner.has_run:
             _check_prefix_fits(batch, call, shareable_until, private or model_changed)
-        if self._positions:
-            prompt = self._lookup_call.ids if follows_lookup and self._lookup_call else None
-            self._positions.fill_in(call, None if prompt is None else prompt[:, : call.start])
         self.gathers = bool(facts.gather_reason) or call.needs_own_attention or self._fingerprint.is_unrepeatable()
 
         outputs = []
@@ -99,7 +91,8 @@ class ForwardHandler:
             divisible=call.divisible and not private,
             keep_past=keep_past,
         )
-        runner.extend(extension, run_chunk)
+        with self.positions.numbering(call) if self.positions else nullcontext():
+            runner.extend(extension, run_chunk)
         return call.join(outputs)
 
     def _check_model(self, model: Any) -> None:

@@ -36,8 +36,8 @@ class Attend(Protocol):
 class InterceptingCache(Cache):
     """A cache that takes over each forward call that it is passed to."""
 
-    @property
-    def has_images(self) -> bool:
+    def rope_deltas(self) -> torch.Tensor | None:
+        """The position offset that this request's own images have left, if it has any."""
         raise NotImplementedError
 
     def run(self, model: Any, forward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
@@ -112,16 +112,17 @@ def rope_delta_holders(model: Any) -> list[Any]:
 
 @contextmanager
 def renumber_prompts(model: Any) -> Iterator[None]:
-    """Make ``generate`` number a prompt with a reused prefix as a new one, not as the last request's continuation."""
+    """Make ``generate`` number a prompt with its own request's position offset, not with the last request's."""
     name = "_prepare_position_ids_for_generation"
     with _applied("positions", model, lambda model: _wrap(model, name, _prepare_positions)):
         yield
 
 
 def _prepare_positions(model: Any, inner: Any, /, inputs: torch.Tensor, arguments: dict[str, Any]) -> Any:
-    if any(isinstance(value, InterceptingCache) and not value.has_images for value in arguments.values()):
-        for module in rope_delta_holders(model):
-            module.rope_deltas = None
+    for cache in arguments.values():
+        if isinstance(cache, InterceptingCache):
+            for module in rope_delta_holders(model):
+                module.rope_deltas = cache.rope_deltas()
     return inner(inputs, arguments)
 
 

@@ -112,6 +112,45 @@ def test_a_request_with_an_image_keeps_its_own_offset_until_the_image_is_cropped
         assert feed(engine, model, tokens(30)) == 28
 
 
+@pytest.mark.parametrize("padding", [0, 3])
+@pytest.mark.parametrize("text_first", [False, True])
+def test_a_chat_of_images_is_numbered_as_one_input_whatever_runs_between_its_turns(model, text_first, padding):
+    text, (ids, image) = (tokens(6, seed=3), {}), with_image(before=4)
+    turns = [text] * text_first + [(ids, image), text, (ids, image), text]
+    turns[0] = (torch.nn.functional.pad(turns[0][0], (padding, 0)), turns[0][1])
+    whole = torch.cat([part for part, _ in turns], 1)
+    mask, types = (torch.arange(whole.shape[1]) >= padding).long()[None], (whole == IMAGE).int()
+    both = {name: torch.cat([image[name]] * 2) for name in ("pixel_values", "image_grid_thw")}
+    expected, logits = stock_logits(model, whole, attention_mask=mask, mm_token_type_ids=types, **both), []
+    with engine_for(model, 40) as engine, engine.cache_for(whole) as cache:
+        for part, arguments in turns:
+            see_an_image(model)
+            start, stop = cache.get_seq_length(), cache.get_seq_length() + part.shape[1]
+            arguments = arguments | {"mm_token_type_ids": types[:, start:stop], "attention_mask": mask[:, :stop]}
+            logits.append(model(part, **arguments, **with_cache(model, cache)).logits)
+    assert_same(torch.cat(logits, 1)[:, padding:], expected[:, padding:])
+
+
+def test_generate_goes_on_from_its_own_image_after_another_request(model):
+    (ids, image), options = with_image(), {"output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(ids, max_new_tokens=6, **image, **options).logits
+    with engine_for(model, 40) as engine, engine.cache_for(ids) as cache:
+        first = model.generate(ids, max_new_tokens=3, **image, **with_cache(model, cache))
+        see_an_image(model)
+        assert_same(model.generate(first, max_new_tokens=3, **options, **with_cache(model, cache)).logits, expected[3:])
+
+
+def test_each_row_keeps_its_offset_when_rows_are_chosen(model):
+    (ids, image), more = with_image(), tokens(3, seed=2)
+    rows = torch.cat([ids, tokens(ids.shape[1])])
+    longer = torch.cat([rows, more.repeat(2, 1)], 1)
+    expected = stock_logits(model, longer, **image | {"mm_token_type_ids": (longer == IMAGE).int()})
+    with engine_for(model, 40) as engine, engine.cache_for(rows) as cache:
+        model(rows, **image | {"mm_token_type_ids": (rows == IMAGE).int()}, **with_cache(model, cache))
+        cache.batch_select_indices(torch.tensor([1, 0, 0]))
+        assert_same(model(more.repeat(3, 1), **with_cache(model, cache)).logits, expected[[1, 0, 0], -3:])
+
+
 @pytest.mark.parametrize("images", [False, True])
 def test_the_models_own_generate_on_a_reused_prefix(model, images):
     ids, image = with_image() if images else (tokens(11), {})
