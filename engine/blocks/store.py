@@ -111,7 +111,7 @@ class PageStore:
 
     def _no_room(self) -> CacheError:
         if error := next(iter(self.transfers.write_errors.values()), None):
-            return StorageError(f"{error}, and memory is full of running requests: free some space, or raise a budget")
+            return StorageError(f"{error}, and memory is full of running requests: fix that, or raise a budget")
         given = ", ".join(f"{tier}_budget {format_size(size)}" for tier, size in self.tiers.budgets.items())
         needed = format_size((self.counters.pages["held"] + 1) * self.layout.page_bytes)
         if self.counters.pages["held"] < self.tiers.total_slots:
@@ -138,7 +138,8 @@ class PageStore:
             with self.catalog.changing(existing), self.catalog.changing(page):
                 existing.addresses.update(page.addresses)
                 page.addresses.clear()
-                existing.copy_unchecked = True  # A lookup stops at the first copy that it cannot read.
+                # It was computed again, so a lookup failed on its stored copy or stopped before reaching it.
+                existing.copy_unchecked = True
         self.release(page)
         return existing
 

@@ -52,9 +52,8 @@ class DiskTier(TierBackend):
             folder = os.path.expanduser(config.disk_path)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
             self.folder, self._lock = _lock_folder(Path(folder).absolute())
         except OSError as error:
-            raise StorageError(
-                f"cannot use disk_path {config.disk_path}: {error.strerror}. Name a folder you can write to"
-            ) from None
+            fix = "" if error.errno == errno.EMFILE else ". Name a folder you can write to"
+            raise StorageError(f"cannot use disk_path {config.disk_path}: {_cause(error)}{fix}") from None
 
     @classmethod
     def slot_bytes(cls, layout: Layout) -> int:
@@ -128,7 +127,7 @@ class DiskTier(TierBackend):
             part.replace(self.folder / address)
         except OSError as error:
             self._unlink(part.name)
-            raise StorageError(f"cannot write to {self.folder}: {error.strerror}") from None
+            raise StorageError(f"cannot write to {self.folder}: {_cause(error)}") from None
 
     def read(self, address: str, targets: Iterable[tuple[int, torch.Tensor]]) -> None:
         path = f"{self.folder}/{address}"
@@ -142,7 +141,7 @@ class DiskTier(TierBackend):
                 os.close(descriptor)
         except OSError as error:
             kind = LostCopyError if error.errno in _NOT_OUR_FILE else StorageError
-            raise kind(f"cannot read {path}: {error.strerror}") from None
+            raise kind(f"cannot read {path}: {_cause(error)}") from None
         if not intact:
             raise LostCopyError(f"{path} is damaged: it does not match its checksum")
 
@@ -193,6 +192,11 @@ class DiskTier(TierBackend):
     def _unlink(self, name: str) -> None:
         with suppress(OSError):
             (self.folder / name).unlink()
+
+
+def _cause(error: OSError) -> str:
+    fix = " (close some, or raise the limit with ulimit -n)" if error.errno == errno.EMFILE else ""
+    return f"{error.strerror}{fix}"
 
 
 def _create(path: Path) -> int:

@@ -152,13 +152,24 @@ def test_closing_without_descriptors_keeps_the_files(tmp_path):
         assert feed(engine, model, ids) == 400
 
 
+def test_closing_without_descriptors_does_not_clear_a_full_disk_for_blocks_that_it_cannot_write(tmp_path):
+    with engine_for(tiny(), 30, 0, 20, tmp_path) as engine:
+        feed(engine, tiny(), tokens(81))
+    with engine_for(tiny(), 30, 0, 20, tmp_path) as engine:
+        feed(engine, tiny(), tokens(81, seed=1))
+        with no_free_descriptors():
+            engine.close()
+    with engine_for(tiny(), 30, 0, 20, tmp_path) as engine:
+        assert feed(engine, tiny(), tokens(81)) == 76  # One slot was freed, to try a write.
+
+
 def test_a_request_that_needs_the_disk_during_a_fault_fails_clearly_and_can_go_on(tmp_path):
     model, ids = tiny(), tokens(41)
     with engine_for(model, 4, 0, 20, tmp_path) as engine:
         feed(engine, model, ids)
     files = block_files(tmp_path)
     with engine_for(model, 4, 0, 20, tmp_path) as engine:
-        with no_free_descriptors(), pytest.raises(StorageError, match="Too many open files"):
+        with no_free_descriptors(), pytest.raises(StorageError, match=r"Too many open files.*ulimit -n"):
             feed(engine, model, ids)
         with engine.cache_for(ids) as cache:
             with no_free_descriptors(), pytest.raises(StorageError, match="Too many open files"):

@@ -21,13 +21,14 @@ def _the_example_file(monkeypatch, tmp_path):
     path, source = example_file("docs/architecture.md", "engine/tiers")
     (tmp_path / path).parent.mkdir(parents=True)
     (tmp_path / path).write_text(source)
-    monkeypatch.setattr(tiers, "__path__", [*tiers.__path__, str((tmp_path / path).parent)])
+    monkeypatch.setattr(tiers, "__path__", [str((tmp_path / path).parent), *tiers.__path__])
+    monkeypatch.delitem(sys.modules, "kvgauge.engine.tiers.remote", raising=False)
     yield
-    del sys.modules["kvgauge.engine.tiers.remote"]
+    sys.modules.pop("kvgauge.engine.tiers.remote", None)
 
 
 def engine_with_remote(model, budget, *others):
-    return CacheEngine(model, ConfigWithRemote(**vars(config_for(model, *others)), remote_budget=budget))
+    return CacheEngine(model, ConfigWithRemote(**vars(config_for(model, *others)) | {"remote_budget": budget}))
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
