@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -16,13 +17,21 @@ def open_text(
     return io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors, newline)
 
 
-def decode_text(data: bytes, errors: str = "strict", newline: str | None = "") -> str:
+def decode_text(data: bytes, newline: str | None = "") -> str:
     """``data`` as text. Raises ``ValueError``, with the line and the fix, if it is not Unicode."""
     try:
-        return open_text(io.BufferedReader(io.BytesIO(data)), errors, newline).read()
+        return open_text(io.BufferedReader(io.BytesIO(data)), newline=newline).read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} is not UTF-8 text: save it as UTF-8") from None
+
+
+def to_utf8(data: bytes) -> bytes:
+    """``data`` as plain UTF-8, converted in pieces to save memory. Invalid bytes are left for the parser to judge."""
+    converted = io.BytesIO()
+    output = io.TextIOWrapper(converted, "utf-8", "surrogateescape", newline="", write_through=True)
+    shutil.copyfileobj(open_text(io.BufferedReader(io.BytesIO(data)), "surrogateescape", newline=""), output)
+    return converted.getvalue()
 
 
 def read_text(path: Path) -> str:

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, cast
 
 import msgspec
 
-from ..common.files import decode_text
+from ..common.files import to_utf8
 from .errors import ReportError, ReportTooLargeError
 from .layers import fold_layers
 from .lenient_decode import LenientDecoder, check_row_count
@@ -65,7 +65,7 @@ def decode_with_signals(body: bytes, format: Format, signals: Mapping[str, Seque
         raise ReportError("the body is not MessagePack; if it is JSON, send it as application/json")
     decoder = LenientDecoder(msgspec.json.Decoder if format == "json" else msgspec.msgpack.Decoder, signals)
     try:
-        report = decoder.read(_as_utf8(body) if format == "json" else body)
+        report = decoder.read(to_utf8(body) if format == "json" else body)
     except ReportError:
         raise
     except RecursionError:
@@ -95,11 +95,6 @@ def _plain_number(value: Any) -> Any:
     if hasattr(value, "item"):
         return value.item()
     raise TypeError(f"a report cannot hold a {type(value).__name__}")
-
-
-def _as_utf8(body: bytes) -> bytes:
-    """Invalid bytes pass through unchanged, since they do no harm under a key that is ignored."""
-    return decode_text(body, "surrogateescape").encode(errors="surrogateescape")
 
 
 def _unparseable(body: bytes, format: Format, error: Exception) -> str:

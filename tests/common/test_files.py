@@ -1,10 +1,11 @@
 """Text files as people save them."""
 
 import codecs
+import tracemalloc
 
 import pytest
 
-from kvgauge.common.files import decode_text, read_text
+from kvgauge.common.files import decode_text, read_text, to_utf8
 
 MARKS = {
     "utf-8": codecs.BOM_UTF8,
@@ -25,6 +26,16 @@ def test_every_unicode_encoding_and_line_end_reads_the_same(encoding, ending, te
 
 def test_a_body_keeps_its_line_ends():
     assert decode_text("é\rb\r\n".encode()) == "é\rb\r\n"
+
+
+def test_a_large_body_is_converted_without_becoming_one_string():
+    body = "😀".encode() + b"a" * 2**22 + b"\xe9"  # As one string, this would take four bytes for each character.
+    tracemalloc.start()
+    try:
+        assert to_utf8(body) == body
+        assert tracemalloc.get_traced_memory()[1] < 1.5 * len(body)
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_legacy_encoding_is_refused_with_its_line(tmp_path):
