@@ -13,7 +13,7 @@ from .options import SIZE, flag
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _POSITIVE, _COUNT = click.IntRange(1), click.IntRange(0)
 
-# One for each field of CacheConfig, which cannot be imported without torch. A test holds the two together.
+# One for each field of CacheConfig, which cannot be imported without torch. A test checks that they match.
 ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "device_budget": {"type": SIZE, "default": "1GiB", "help": "KV on the model's device."},
     "host_budget": {"type": SIZE, "help": "KV in host memory."},

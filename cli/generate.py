@@ -110,7 +110,7 @@ def _encode(model: Any, tokenizer: Any, text: str, chat: bool, new_tokens: int, 
         messages = [{"role": "user", "content": text}]
         try:
             encoded = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-        except Exception as error:  # A template is a program of the model's own.
+        except Exception as error:  # A chat template is Jinja code from the model, and can raise anything.
             raise click.ClickException(f"the chat template fails on prompt {place} ({error}): try --no-chat") from None
     else:
         encoded = tokenizer(text, return_tensors="pt", verbose=False)

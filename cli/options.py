@@ -59,7 +59,7 @@ def source_name(text: str) -> str:
     return text
 
 
-# Whoever reads the file says what is wrong with it.
+# click does not check these files, because the code that reads each one gives a better error.
 FILE = click.Path(path_type=Path, readable=False)
 SOURCE_NAME = parsed("name", source_name)
 SIZE = parsed("size", parse_size)

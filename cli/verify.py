@@ -78,7 +78,7 @@ def _logits(model: Any, ids: Any, cache: Any) -> Any:
 
     from ..engine.hf.probe import cache_argument
 
-    model(ids[:, :1], use_cache=False)  # dynamic RoPE remembers the longest input that it saw, until a short one
+    model(ids[:, :1], use_cache=False)  # A short input resets dynamic RoPE, which remembers the longest one so far.
     start, argument, logits = 0 if cache is None else cache.get_seq_length(), cache_argument(model), []
     for stop in range(max(start + 1, ids.shape[1] - _DECODED), ids.shape[1] + 1):
         output = model(ids[:, start:stop], use_cache=True, **{argument: cache})

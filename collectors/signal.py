@@ -41,7 +41,7 @@ class Signal:
     contradictions: Callable[[Report], Iterable[str]] = lambda report: ()
     # Signals are listed in this order, and then by name.
     position: int = 100
-    # False for a figure of the machine, which several sources share and no upstream's page is asked for.
+    # False only for the GPU readings. The sidecar also takes those itself, and their series have no source.
     per_source: bool = True
 
     @cached_property

@@ -59,7 +59,7 @@ class _Chosen:
     """The pair of counters that gives one replica's hits, and why it cannot be trusted, if it cannot."""
 
     count: HitCount
-    distrust: tuple[Reason, str | None] | None = None
+    unreliable_because: tuple[Reason, str | None] | None = None
 
 
 class PageHistory:
@@ -115,11 +115,13 @@ class PageHistory:
                 self._chosen[reading.model, reading.dp_rank] = before
                 _invalid_hits(reading, "Its counters are missing from this page.")
             return
-        chosen = self._chosen[reading.model, reading.dp_rank] = _Chosen(count, before.distrust if before else None)
+        chosen = self._chosen[reading.model, reading.dp_rank] = _Chosen(
+            count, before.unreliable_because if before else None
+        )
         if (why := reading.absent.get("prefix_hits")) and why[0] == "unreliable":
-            chosen.distrust = why
-        if chosen.distrust:  # The tokens that were miscounted stay in the counters.
-            reading.absent["prefix_hits"] = chosen.distrust
+            chosen.unreliable_because = why
+        if chosen.unreliable_because:  # The tokens that were miscounted stay in the counters.
+            reading.absent["prefix_hits"] = chosen.unreliable_because
         else:
             reading.prefix_cache.query_tokens, reading.prefix_cache.hit_tokens = count.queries, count.hits
 

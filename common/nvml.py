@@ -1,4 +1,4 @@
-"""GPU readings through NVML, for the sidecar and for engines whose GPU the sidecar cannot see."""
+"""GPU readings through NVML, for the sidecar and for the engine, whose GPU the sidecar may not see."""
 
 import threading
 import time

@@ -43,7 +43,7 @@ def _at(scale: str, title: str) -> Panel:
 
 def _lifetime(quantile: float) -> str:
     buckets = total(GRAPH.rate("kvcache_tier_block_lifetime_seconds_bucket"), "tier, le")
-    return f"histogram_quantile({quantile}, {buckets}) >= 0"  # With nothing removed it is NaN, which this drops.
+    return f"histogram_quantile({quantile}, {buckets}) >= 0"  # >= 0 drops the NaN of an empty histogram.
 
 
 def capacity() -> str:

@@ -86,7 +86,7 @@ def graph(
         panel.with_target(_query(index, query).range().legend_format(legend))
     by_tier = [legend for legend in lines if "{{tier}}" in legend]
     if by_tier:
-        # A tier has one colour on every panel, so a second query by tier differs by its dashes.
+        # A tier has one colour on every panel, so a second query by tier is drawn with dashed lines.
         panel.color_scheme(dashboard.FieldColor().mode(model.FieldColorModeId.FIXED).fixed_color("text"))
         for tier, color in _TIER_COLORS.items():
             panel.override_by_regexp(f"/.*\\b{tier}\\b.*/", _properties(color={"mode": "fixed", "fixedColor": color}))
@@ -190,7 +190,7 @@ def _variable(label: str, series: str) -> dashboard.QueryVariable:
         .sort(model.VariableSort.NATURAL_ASC)
         .multi(True)
         .include_all(True)
-        .all_value(".*")  # Unlike a list of the values, it also matches a series that lacks the label.
+        .all_value(".*")  # "All" must also match series that lack the label, which a list of values would not.
         .current(model.VariableOption(text="All", value="$__all"))
     )
 

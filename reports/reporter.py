@@ -86,7 +86,7 @@ class Reporter:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        # After a crash the last report is not final, so that the source goes on to read down.
+        # After a crash the last report is not final, so that the source shows as down when it expires.
         crashed = error.code not in (None, 0) if isinstance(error, SystemExit) else isinstance(error, Exception)
         self._stop(final=not crashed)
 

@@ -70,7 +70,7 @@ def _token_bytes(model: Any) -> int:
 
 
 def _without_usage(report: Report) -> Report:
-    """What an engine that cannot measure its usage would send."""
+    """The report as a source that cannot measure its usage would send it."""
     return replace(
         report,
         schedule=report.schedule and replace(report.schedule, cache_usage=None),

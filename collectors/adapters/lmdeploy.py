@@ -10,7 +10,7 @@ from ..page import Page
 USAGE, HIT_RATE = "lmdeploy_gpu_cache_usage_perc", "lmdeploy_prefix_cache_hit_rate"
 RUNNING, WAITING = "lmdeploy_num_requests_running", "lmdeploy_num_requests_waiting"
 CACHED = "lmdeploy_cached_tokens_total"
-# The first is counted when a request ends, as CACHED is.
+# The first name is preferred: like CACHED, it grows when a request ends, so the two stay in step.
 PROMPT_TOKENS = ("lmdeploy_request_prompt_tokens_sum", "lmdeploy_prompt_tokens_total")
 FAMILIES = (USAGE, HIT_RATE, RUNNING, WAITING, CACHED, *PROMPT_TOKENS)
 

@@ -24,7 +24,8 @@ EVICTED, RETRACTED = "sglang_evicted_tokens_total", "sglang_num_retracted_reques
 STORAGE = ("sglang_backuped_tokens_total", "sglang_prefetched_tokens_total")
 MOVED = ("sglang_load_back_bytes_total", "sglang_hicache_backup_bytes_total")
 
-# One scheduler of each replica reports these, or all do. Other families have a dp_rank even without data parallelism.
+# The replicas are found from these families, which only schedulers report. Other families are no guide, because they
+# have a dp_rank label even without data parallelism.
 SCHEDULER = (CAPACITY, RUNNING, ROUNDED_USAGE, FULL_USAGE, OLD_USED, POOLS["kv"][0], PREFILLED)
 FAMILIES = (
     *(*SCHEDULER, PAGE_SIZE, WAITING, *OTHER_USAGES, *(name for pool in POOLS.values() for name in pool)),
@@ -171,7 +172,7 @@ def _traffic(reading: Reading, replica: Page, leader: Page) -> None:
         ranks = len(replica.samples(CAPACITY))
         evicted = evicted // ranks if ranks and not replica.labels(CAPACITY).get("dp_rank") else None
     reading.prefix_cache.evicted_tokens = evicted
-    # Bytes, unlike tokens, differ from rank to rank.
+    # Each rank moves bytes of its own, so these are summed over the ranks. Token counts are repeated by each.
     moved = [total for name in MOVED if (total := replica.total(name)) is not None]
     bytes_have_a_rank = any("dp_rank" in replica.labels(name) for name in MOVED)
     is_only_replica = not replica.labels(CAPACITY).get("dp_rank")
@@ -221,7 +222,7 @@ def _flags(reading: Reading, page: Page, info: ServerInfo) -> None:
 
 
 EXTRAS = {
-    # Each request is passed to the scheduler, so this one is made rarely.
+    # SGLang asks its scheduler to answer this, which takes time from inference, so it is fetched rarely.
     "info": Extra(("server_info", "get_server_info"), ServerInfo, max_age=600),
     "loads": Extra(("v1/loads",), Loads, max_age=0, when=_may_be_stale),
 }

@@ -116,7 +116,7 @@ def _hits(reading: Reading, page: Page) -> None:
     if (local := page.count(HITS)) is not None:
         # External queries are only the tokens that missed locally, so they are in QUERIES already.
         reading.count_hits(HITS, queries, {"device": local, "unknown": page.count(EXTERNAL_HITS) or None})
-    # Alone on a page, the old names count blocks, unless they say otherwise.
+    # In releases that have only the old names, those count blocks, unless their help text says tokens.
     unit = 1 if "tokens" in page.help(OLD_QUERIES) else _number(page.labels(CONFIG), "block_size")
     old_queries, old_hits = page.value(OLD_QUERIES), page.value(OLD_HITS)
     if unit and queries is None and old_queries is not None and old_hits is not None:

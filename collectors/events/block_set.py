@@ -79,16 +79,16 @@ class BlockSet:
                 self._copies[key] += 1
                 self._extra_copies += 1
 
-    def remove(self, keys: list[int], time: float, traffic: TierCounters | None) -> list[int]:
+    def remove(self, keys: list[int], time: float, counters: TierCounters | None) -> list[int]:
         """Returns the blocks that are now gone, including any that were stored before tracking began."""
         if self._extra_copies:
             keys = [key for key in keys if key not in self._copies or not self._remove_copy(key)]
         pop = self.blocks.pop
         times = [pop(key, None) for key in keys]
-        if traffic:
+        if counters:
             for stored, blocks in Counter(times).items():
                 if stored is not None:
-                    traffic.lived(time - stored, blocks)
+                    counters.lived(time - stored, blocks)
         return keys
 
     def _remove_copy(self, key: int) -> bool:

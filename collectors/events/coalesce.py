@@ -13,7 +13,7 @@ SLICE = 2048
 class Change:
     """One step: the removals of several events from one medium, and then their stores."""
 
-    pool: BlockSet
+    block_set: BlockSet
     removed: list[int] = field(default_factory=list)
     stored: list[int] = field(default_factory=list)
     distinct_stored: set[int] = field(default_factory=set)
@@ -26,30 +26,30 @@ class CoalescedBatch:
         self.steps: list[Change | Cleared | Unreadable] = []
         self._open: dict[BlockSet, Change] = {}
 
-    def store(self, pool: BlockSet, keys: list[int]) -> None:
-        change = self._open.get(pool)
+    def store(self, block_set: BlockSet, keys: list[int]) -> None:
+        change = self._open.get(block_set)
         if change is None or len(change.stored) + len(keys) > SLICE:
-            change = self._begin(pool)
+            change = self._begin(block_set)
         change.stored += keys
         change.distinct_stored.update(keys)
 
-    def remove(self, pool: BlockSet, keys: list[int]) -> None:
-        change = self._open.get(pool)
+    def remove(self, block_set: BlockSet, keys: list[int]) -> None:
+        change = self._open.get(block_set)
         if change is None or len(change.removed) + len(keys) > SLICE or not change.distinct_stored.isdisjoint(keys):
-            change = self._begin(pool)
+            change = self._begin(block_set)
         change.removed += keys
 
     def interrupt(self, event: Cleared | Unreadable) -> None:
         self._end(*self._open)
         self.steps.append(event)
 
-    def _begin(self, pool: BlockSet) -> Change:
-        self._end(pool)
-        change = self._open[pool] = Change(pool)
+    def _begin(self, block_set: BlockSet) -> Change:
+        self._end(block_set)
+        change = self._open[block_set] = Change(block_set)
         self.steps.append(change)
         return change
 
-    def _end(self, *pools: BlockSet) -> None:
-        for pool in pools:
-            if change := self._open.pop(pool, None):
+    def _end(self, *other_media: BlockSet) -> None:
+        for block_set in other_media:
+            if change := self._open.pop(block_set, None):
                 change.distinct_stored.clear()

@@ -80,7 +80,7 @@ class Replica:
                 "incomplete",
                 self._max_blocks_fix() if tracker.overflowed else self._gap_fix(),
             )
-            for tier in filter(None, tracker.traffic):
+            for tier in filter(None, tracker.tier_counters):
                 self._add_tier(reading, tier)
             following = tracker.run.knows("device")
         self._add_forecast(reading, following)
@@ -111,22 +111,24 @@ class Replica:
 
     def _add_tier(self, reading: Reading, tier: Tier) -> None:
         tracker, report = self.tracker, reading.tier(tier)
-        traffic = tracker.traffic[tier]
-        report.stored_blocks, report.removed_blocks = traffic.stored, traffic.removed
-        report.block_lifetimes = traffic.lifetimes()
+        counters = tracker.tier_counters[tier]
+        report.stored_blocks, report.removed_blocks = counters.stored, counters.removed
+        report.block_lifetimes = counters.lifetimes()
         if tier == "remote":  # Others write there too, so one upstream's events cannot tell what it holds.
             return
 
-        pools = [pool for pool in (tracker.device, *tracker.pools.values()) if pool.tier == tier]
-        capacity = self._capacity(reading, tier, max(pool.block_tokens for pool in pools))
+        block_sets = [
+            block_set for block_set in (tracker.device, *tracker.other_media.values()) if block_set.tier == tier
+        ]
+        capacity = self._capacity(reading, tier, max(block_set.block_tokens for block_set in block_sets))
         if tier == "device" and capacity and len(tracker.device) > capacity:
             # More copies than fit: this upstream announces its hits as stores too.
             tracker.device.counts_copies = False
             tracker.device.forget_copies()
-        blocks = sum(map(len, pools))
+        blocks = sum(map(len, block_sets))
         if capacity and not tracker.run.knows(tier):
             # Only distinct blocks are sure to be there. An idle SGLang also says how many there should be.
-            sure = sum(len(pool.blocks) for pool in pools)
+            sure = sum(len(block_set.blocks) for block_set in block_sets)
             idle_fill = report.resident_ratio if report.pinned_ratio == 0 else None
             matches_page = idle_fill and sure == round(idle_fill * capacity)
             if matches_page or sure >= (1 - UNKNOWN_SHARE) * capacity:
@@ -150,7 +152,7 @@ class Replica:
         now = UpstreamCounts(cache.query_tokens, hits, reloaded, reading.schedule.preemptions or 0)
         self._forecast.advance(tracker, now, reading.schedule.waiting_seqs, following)
 
-        room = tracker.max_blocks - sum(len(pool.blocks) for pool in tracker.pools.values())
+        room = tracker.max_blocks - sum(len(block_set.blocks) for block_set in tracker.other_media.values())
         if tracker.grouped or reading.hybrid:
             reading.absent["forecast"] = ("unsupported", "A hybrid model's cache groups do not evict as one LRU list.")
         elif not tracker.capacity:

@@ -10,7 +10,7 @@ from .coalesce import SLICE, Change, CoalescedBatch
 from .run_state import RunState
 from .wire import Cleared, Hash, Message, Removed, Stored, Unreadable
 
-MAX_POOLS = 16
+MAX_MEDIA = 16
 # The largest prime below 2^60. An int of 60 bits takes 32 bytes in CPython, and one of 64 bits takes 48.
 _MODULUS = 2**60 - 93
 # The fixed work of one event, counted in blocks.
@@ -31,8 +31,8 @@ class Tracker:
         self.max_blocks = max_blocks
         self.run = RunState()
         self.device = BlockSet("device", counts_copies=True)
-        self.pools: dict[tuple[str, str | None, str | None], BlockSet] = {}  # The other media.
-        self.traffic: dict[Tier | None, TierCounters] = {"device": TierCounters()}
+        self.other_media: dict[tuple[str, str | None, str | None], BlockSet] = {}
+        self.tier_counters: dict[Tier | None, TierCounters] = {"device": TierCounters()}
         self.evicted = EvictedBlocks()
         self.capacity: int | None = None  # The device's, in blocks, from the upstream's metrics page.
         self.grouped = False  # Whether events have named several cache groups, as a hybrid model's do.
@@ -98,8 +98,8 @@ class Tracker:
             if isinstance(event, (Cleared, Unreadable)):
                 coalesced.interrupt(event)
                 continue
-            pool = self.device if event.medium == "GPU" else self._pool(event)
-            if pool is None:
+            block_set = self.device if event.medium == "GPU" else self._block_set(event)
+            if block_set is None:
                 coalesced.interrupt(Unreadable(changed_blocks=True))
                 continue
             salt, hashes = 0, event.block_hashes
@@ -111,18 +111,18 @@ class Tracker:
                 keys = _keys(hashes[start : start + SLICE], salt)
                 done += len(keys)
                 if isinstance(event, Removed):
-                    coalesced.remove(pool, keys)
+                    coalesced.remove(block_set, keys)
                     continue
-                pool.block_tokens = event.block_size or pool.block_tokens
-                coalesced.store(pool, keys)
-                if pool is self.device:
+                block_set.block_tokens = event.block_size or block_set.block_tokens
+                coalesced.store(block_set, keys)
+                if block_set is self.device:
                     self._note_returning_blocks(keys, hashes[start - 1] if start else event.parent_block_hash)
 
     def _note_returning_blocks(self, keys: list[int], parent: Hash | None) -> None:
         """Tell the forecast about stored blocks that had been evicted and were computed again."""
         computed = uncached = list(filterfalse(self.device.blocks.__contains__, keys))
-        for pool in self.pools.values():
-            computed = list(filterfalse(pool.blocks.__contains__, computed))
+        for block_set in self.other_media.values():
+            computed = list(filterfalse(block_set.blocks.__contains__, computed))
         # A block that came up from a lower tier is among the upstream's own hits already.
         self.reloaded_tokens += (len(uncached) - len(computed)) * self.device.block_tokens
         if not computed or computed[0] not in self.evicted.stack:
@@ -133,31 +133,31 @@ class Tracker:
         else:
             self.run.epoch += 1
 
-    def _pool(self, event: Stored | Removed) -> BlockSet | None:
+    def _block_set(self, event: Stored | Removed) -> BlockSet | None:
         medium = (event.medium or "gpu").lower()
         if medium == "gpu":
             return self.device
         key = (medium, event.locality, event.ownership)
-        if key not in self.pools and len(self.pools) < MAX_POOLS:
-            pool = self.pools[key] = BlockSet(tier_of(medium, event.locality), counts_copies=False)
-            self.traffic.setdefault(pool.tier, TierCounters())
-        return self.pools.get(key)
+        if key not in self.other_media and len(self.other_media) < MAX_MEDIA:
+            block_set = self.other_media[key] = BlockSet(tier_of(medium, event.locality), counts_copies=False)
+            self.tier_counters.setdefault(block_set.tier, TierCounters())
+        return self.other_media.get(key)
 
     def _change(self, change: Change, time: float, counted: bool) -> None:
-        pool, stack = change.pool, self.evicted.stack
-        traffic = self.traffic[pool.tier] if counted else None
-        gone = pool.remove(change.removed, time, traffic)
-        pool.store(change.stored, time)
-        if traffic:
-            traffic.removed += len(change.removed)
-            traffic.stored += len(change.stored)
+        block_set, stack = change.block_set, self.evicted.stack
+        tier_counters = self.tier_counters[block_set.tier] if counted else None
+        gone = block_set.remove(change.removed, time, tier_counters)
+        block_set.store(change.stored, time)
+        if tier_counters:
+            tier_counters.removed += len(change.removed)
+            tier_counters.stored += len(change.stored)
 
         room = self.max_blocks - self._resident()
         if room < 0:
             self.overflowed = True
             self._note_gap()
             return
-        if pool is self.device:
+        if block_set is self.device:
             stack.limit = None
             stack.push_all(gone)
             stack.remove_all(change.stored)
@@ -166,18 +166,21 @@ class Tracker:
         stack.resize(min(room, SCALES[-1] * self.capacity) if self.capacity else room)
 
     def _resident(self) -> int:
-        return len(self.device.blocks) + sum(len(pool.blocks) for pool in self.pools.values())
+        return len(self.device.blocks) + sum(len(block_set.blocks) for block_set in self.other_media.values())
 
     def _clear(self) -> None:
         """vLLM clears only its device. SGLang clears its host tier too, which it alone calls ``cpu_pinned``."""
         self.evicted.clear()
-        for pool in (self.device, *(pool for key, pool in self.pools.items() if key[0] == "cpu_pinned")):
-            pool.clear()
-            self.recover(pool.tier)
+        for block_set in (
+            self.device,
+            *(block_set for key, block_set in self.other_media.items() if key[0] == "cpu_pinned"),
+        ):
+            block_set.clear()
+            self.recover(block_set.tier)
 
     def _begin_run(self) -> None:
         self.overflowed = False
-        self.run.begin(had_disk="disk" in self.traffic)
+        self.run.begin(had_disk="disk" in self.tier_counters)
 
     def _note_gap(self) -> None:
         self._forget()
@@ -188,5 +191,5 @@ class Tracker:
         """Drop all blocks, since any of them may have been removed by an event that we did not see."""
         self.run.forget()
         self.evicted.clear()
-        for pool in (self.device, *self.pools.values()):
-            pool.clear()
+        for block_set in (self.device, *self.other_media.values()):
+            block_set.clear()

@@ -7,7 +7,9 @@ from ...reports.codec import Decoded, Format, decode_with_signals
 from ..signal import Signal
 
 _FOUND: list[Signal] = [
-    importlib.import_module(f".{module.name}", __name__).SIGNAL for module in pkgutil.iter_modules(__path__)
+    importlib.import_module(f".{module.name}", __name__).SIGNAL
+    for module in pkgutil.iter_modules(__path__)
+    if not module.name.startswith("_")
 ]
 SIGNALS = {signal.name: signal for signal in sorted(_FOUND, key=lambda signal: (signal.position, signal.name))}
 SIGNAL_PATHS = {name: [path for group in signal.paths for path in group] for name, signal in SIGNALS.items()}

@@ -64,7 +64,8 @@ def load_web_config(path: Path) -> WebConfig:
         needs_certificate = tls.client_auth_type == "RequireAndVerifyClientCert"
         return WebConfig(_tls_context(tls, files), needs_certificate, users, tuple(files.values()))
     except msgspec.ValidationError as error:
-        raise ValueError(f"{path}: {str(error).replace('`$.', '`')}. {_SUPPORTED}") from None
+        problem = str(error).replace("`$.", "`").replace("`object | null`", "a mapping of keys to values")
+        raise ValueError(f"{path}: {problem}. {_SUPPORTED}") from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 

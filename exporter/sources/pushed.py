@@ -73,7 +73,8 @@ class PushedReports:
         now = self._clock()
         earlier_run, contested_until = (known.earlier_run, known.contested_until) if known else (None, now)
         if known and report.run != known.run:
-            if report.run is not None and report.run == earlier_run:  # A restart never brings a run back.
+            # A restarted sender has a new run id. If an earlier id comes back, two senders must be alternating.
+            if report.run is not None and report.run == earlier_run:
                 contested_until = now + self._ttl
                 self._throttle.warning("rivals", "source %r: %s", report.source, _TWO_SENDERS)
             earlier_run = known.run

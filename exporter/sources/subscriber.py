@@ -203,12 +203,11 @@ class Subscriber:
                 if message.sequence + 1 == tracker.run.next_sequence and message.time != tracker.run.last_batch_time:
                     self._restart()
                     return True
+                replay_has_advanced = not first and tracker.run.next_sequence != position
                 if tracker.run.next_sequence is None:
                     replica.catching_up = True
                     touched.add(replica)
-                elif (
-                    message.sequence > tracker.run.next_sequence and not first and tracker.run.next_sequence != position
-                ):
+                elif message.sequence > tracker.run.next_sequence and replay_has_advanced:
                     return True  # The upstream drops replies that are not read fast enough.
                 first = False
                 await self._apply(replica, message, replica.catching_up)

@@ -61,7 +61,7 @@ def their_deployment():
     }
     labels = {"app": "theirs"}
     spec = {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}}
-    return {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "my-engine"}, "spec": spec}
+    return {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "my-server"}, "spec": spec}
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -103,7 +103,7 @@ def test_the_patch_adds_the_sidecar_to_a_deployment_and_changes_nothing_else(clu
     namespace = cluster.namespace("patched")
     cluster.create(namespace, their_deployment())
     before = stored_template(cluster, namespace)
-    cluster.kubectl("patch", "-n", namespace, "deployment", "my-engine", "--patch-file", EXAMPLES / "patch.yaml")
+    cluster.kubectl("patch", "-n", namespace, "deployment", "my-server", "--patch-file", EXAMPLES / "patch.yaml")
     after = stored_template(cluster, namespace)
     cluster.create_pod(namespace, after)
     assert after["spec"]["initContainers"].pop(0)["name"] == "kvgauge"
@@ -130,7 +130,7 @@ def test_the_manuals_commands_work(cluster, tmp_path):
     pods = {
         each["metadata"]["name"]: each["spec"]["template"] for each in cluster.get(namespace, "deploy,job")["items"]
     }
-    assert set(pods) == {"my-engine", "demo-kvgauge", "vllm-kvgauge", "mine", "batch-kvgauge"}
+    assert set(pods) == {"my-server", "demo-kvgauge", "vllm-kvgauge", "mine", "batch-kvgauge"}
     assert {container(each, "kvgauge")["image"].partition(":")[0] for each in pods.values()} == {
         "registry.example.com/kvgauge"
     }

@@ -277,9 +277,9 @@ def test_events_that_are_merged_leave_what_they_would_one_by_one(events):
         for number, members in enumerate(batches):
             list(tracker.apply(decode_message(batch(number, *members, time=1.0))))
         return (
-            [(set(pool.blocks), len(pool)) for pool in (tracker.device, *tracker.pools.values())],
+            [(set(pool.blocks), len(pool)) for pool in (tracker.device, *tracker.other_media.values())],
             [tracker.evicted.stack.depths([key]) for key in range(1, 7)],
-            {tier: (each.stored, each.removed, each.lifetimes()) for tier, each in tracker.traffic.items()},
+            {tier: (each.stored, each.removed, each.lifetimes()) for tier, each in tracker.tier_counters.items()},
         )
 
     assert state([events]) == state([event] for event in events)
