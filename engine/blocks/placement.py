@@ -105,18 +105,13 @@ class Placement:
         for page in pages[capacity:]:
             if page.stored_in is None:
                 self._evict(page)
-        tried: set[Tier] = set()
         # This order has each block before its successors, so an interrupted close still leaves usable prefixes.
         for page in pages[:capacity]:
             if page.stored_in is None:
-                target = self._make_way(surplus)
-            else:
-                target = page.stored_in if self._should_rewrite(page) else None
-            if target:
-                self._transfers.to_storage(page, target)
-                if target not in tried:  # Learn whether this tier takes writes before evicting more from it.
-                    tried.add(target)
-                    self._transfers.finish(page)
+                if target := self._make_way(surplus):
+                    self._transfers.to_storage(page, target)
+            elif self._should_rewrite(page):
+                self._transfers.to_storage(page, page.stored_in)
         self._transfers.finish_all()
         now = time.time_ns()
         for age, page in enumerate(pages):
@@ -125,13 +120,11 @@ class Placement:
 
     def _make_way(self, surplus: list[KVPage]) -> Tier | None:
         """A storage tier that takes writes and has a free slot, at the cost of the last of ``surplus`` if need be."""
-        writable = self._writable_storage()
-        if free := next((tier for tier in writable if self._tiers[tier].free), None):
-            return free
-        if surplus and (tier := surplus[-1].stored_in) in writable:
-            self._evict(surplus.pop())
-            return tier
-        return None
+        if surplus and not any(self._tiers[tier].free for tier in self._writable_storage()):
+            self._transfers.finish_all()  # If the writes so far have failed, evicting more would gain nothing.
+            if surplus[-1].stored_in in self._writable_storage():
+                self._evict(surplus.pop())
+        return next((tier for tier in self._writable_storage() if self._tiers[tier].free), None)
 
     def _move_one_page(self, tier: Tier, *, live: bool) -> bool:
         """Take one step toward a free slot in a memory tier. Returns false if no step is possible."""
