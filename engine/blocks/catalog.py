@@ -25,7 +25,9 @@ class Catalog:
     def changing(self, page: KVPage) -> Iterator[None]:
         """Alter ``page``, or add a new one. A report shows the state before or after the change, never part of it."""
         with self._counters.lock:
+            space_before = None
             if page in self.pages:
+                space_before = _space_taken(page)
                 self.pages.remove(page)
                 self._add_to_gauges(page, -1)
                 self._policy.remove(page)
@@ -37,7 +39,8 @@ class Catalog:
                 if not page.dropped or page.moving_to:
                     self.pages.add(page)
                     self._add_to_gauges(page, +1)
-                    self._counters.note_peaks()
+                    if _space_taken(page) != space_before:
+                        self._counters.note_peaks()
                     self._policy.add(page)
                     if page.key:
                         self._by_key[page.key, page.group] = page
@@ -71,3 +74,8 @@ class Catalog:
             stats["protected_recent_blocks"] += sign
         if page.index < self._protected_prefix:
             stats["protected_prefix_blocks"] += held
+
+
+def _space_taken(page: KVPage) -> object:
+    """What decides a page's bytes in each tier. Most changes leave it alone, and so cannot raise a peak."""
+    return page.tokens, page.moving_to, *page.addresses
