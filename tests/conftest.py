@@ -5,7 +5,7 @@ import os
 
 from hypothesis import HealthCheck, settings
 
-from tests.support.sidecar import SidecarProcess
+from tests.support.tools import KVGAUGE_ENVIRONMENT
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -21,8 +21,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 # The tests start hundreds of processes, which would otherwise each compile kvgauge again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-# No test's sidecar trusts the system's certificates, and reading them takes a fifth of its start-up.
-SidecarProcess.environment = {"SSL_CERT_FILE": os.devnull}
+# No test's sidecar or doctor trusts the system's certificates, and reading them takes a fifth of their start-up.
+KVGAUGE_ENVIRONMENT["SSL_CERT_FILE"] = os.devnull
+# Helm, kubectl, the API server and Prometheus live too briefly to need much garbage collection.
+os.environ.setdefault("GOGC", "800")
 
 # With PyTorch loaded, a full garbage collection walks a million objects that never go away.
 gc.set_threshold(50_000)

@@ -4,9 +4,12 @@ import os
 import re
 import signal
 import socket
+from types import SimpleNamespace
 
 import pytest
+from click.testing import CliRunner
 
+from kvgauge.cli import main
 from tests.support.processes import Process, closed_port
 from tests.support.sidecar import SidecarProcess
 from tests.support.tools import KVGAUGE, run
@@ -45,10 +48,12 @@ def test_it_uses_every_tier_shows_an_absence_and_cleans_up(model, tmp_path):
         pass  # Its sidecar has let the port go.
 
 
-def test_it_ends_by_itself_with_final_reports():
+def test_it_ends_by_itself_with_final_reports(monkeypatch):
+    monkeypatch.setattr("kvgauge.cli.demo.signal", SimpleNamespace(**vars(signal) | {"signal": lambda *_: None}))
     with SidecarProcess() as sidecar:
-        result = run("demo", "--tiny", "--duration=1s", f"--push={sidecar.push_url}", "--source=mine")
-        assert (result.returncode, "Status page" in result.stdout) == (0, False)
+        arguments = ["demo", "--tiny", "--duration=1s", f"--push={sidecar.push_url}", "--source=mine"]
+        result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+        assert (result.exit_code, "Status page" in result.stdout) == (0, False)
         assert {each["source"]: each["final"] for each in sidecar.reports()} == {
             "mine": True,
             "mine-without-usage": True,

@@ -3,21 +3,18 @@
 import json
 import os
 import re
-from typing import ClassVar
 
 from tests.support.processes import Process
-from tests.support.tools import KVGAUGE
+from tests.support.tools import KVGAUGE, KVGAUGE_ENVIRONMENT
 from tests.support.web import Scrape, request
 
 
 class SidecarProcess(Process):
     """``web`` and ``push_url`` are its two listeners; ``address`` is the first as HOST:PORT."""
 
-    environment: ClassVar = {}
-
     def __init__(self, *flags, web="127.0.0.1:0", push="127.0.0.1:0", env=None, program=(KVGAUGE,), **options):
         command = [*program, "serve", "--web.listen-address", web, "--push.listen-address", push, *flags]
-        super().__init__(command, env={**os.environ, **self.environment, **(env or {})}, **options)
+        super().__init__(command, env={**os.environ, **KVGAUGE_ENVIRONMENT, **(env or {})}, **options)
         found = self.wait_until(lambda: re.search(r'metrics on (\S+) and takes reports on ([^"]+)"', self.log()))
         self.address, push = found.groups()
         self.web = f"http://{self.address}"

@@ -11,6 +11,8 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 TEST_DATA = Path(os.environ.get("KVGAUGE_TEST_DATA") or ROOT / ".tools/data")
 KVGAUGE = str(Path(sys.executable).with_name("kvgauge"))
+# Variables for the sidecars and commands that tests start. Benchmarks leave it empty.
+KVGAUGE_ENVIRONMENT = {}
 # Python, with the engine imported in the quicker way that our commands use. A script goes after it.
 ENGINE_PYTHON = (
     sys.executable,
@@ -21,6 +23,7 @@ ENGINE_PYTHON = (
 
 def run(*arguments, **options):
     """``kvgauge`` as a user runs it. No input may end in a traceback."""
+    options.setdefault("env", os.environ | KVGAUGE_ENVIRONMENT)
     result = subprocess.run([KVGAUGE, *map(str, arguments)], capture_output=True, encoding="utf-8", **options)
     assert "Traceback" not in result.stderr, result.stderr
     return result

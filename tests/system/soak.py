@@ -17,7 +17,7 @@ from tests.support.upstream import FakeUpstream
 from tests.support.web import request
 
 WORKERS, LAYERS, CAPACITY = 8, 80, 4096
-_SAMPLE = re.compile(r'^kvcache_(?:layer_)?(?:tier_bytes|demand_hits_total)\{source="(worker-\d)".* (\S+)$', re.M)
+_SAMPLE = re.compile(r'\nkvcache_(?:layer_)?(?:tier_bytes|demand_hits_total)\{source="(worker-\d)"[^}]*\} (\S+)')
 
 
 def report(source, number):
@@ -41,10 +41,10 @@ class Soak:
     def run(self, seconds):
         self._done, self._accepted = threading.Event(), {}
         with contextlib.ExitStack() as stack:
-            self._engine = stack.enter_context(FakeUpstream(vllm_page(CAPACITY, queries=0)))
+            self._upstream = stack.enter_context(FakeUpstream(vllm_page(CAPACITY, queries=0)))
             self._flaky = stack.enter_context(FakeUpstream())
             self._publisher = stack.enter_context(Publisher())
-            flags = [f"--upstream=main={self._engine.url}", f"--upstream=flaky={self._flaky.url}"]
+            flags = [f"--upstream=main={self._upstream.url}", f"--upstream=flaky={self._flaky.url}"]
             flags += [f"--events=main={self._publisher.endpoint}", "--push.ttl=5s", "--push.max-sources=32"]
             self._sidecar = stack.enter_context(SidecarProcess(*flags))
             self._publisher.wait_for_subscriber()
@@ -117,7 +117,7 @@ class Soak:
             self._publisher.send(batch(self.batches, removed(*gone), stored(*chain)))
             self._publisher.history.clear()
             self.batches += 1
-            self._engine.routes["/metrics"] = vllm_page(CAPACITY, queries=self.batches * 256 * 16)
+            self._upstream.routes["/metrics"] = vllm_page(CAPACITY, queries=self.batches * 256 * 16)
             yield 0.02
 
     def _flap(self):

@@ -1,8 +1,8 @@
 """Senders and readers that misbehave, against a real sidecar that has the chart's memory limit."""
 
 import contextlib
+import functools
 import gzip
-import json
 import resource
 import socket
 import threading
@@ -29,8 +29,8 @@ def capped():
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
 
 
-@pytest.fixture
-def sidecar():
+@contextlib.contextmanager
+def watched_sidecar():
     """All the while another sender pushes and is scraped, and none of its requests may fail."""
     done = threading.Event()
 
@@ -43,11 +43,19 @@ def sidecar():
 
     with SidecarProcess(preexec_fn=capped) as served, ThreadPoolExecutor(1) as pool:
         standing_by = pool.submit(bystander)
-        yield served
-        done.set()
+        try:
+            yield served
+        finally:
+            done.set()
         standing_by.result()
         assert served.memory("VmHWM") < 128 * MIB
         assert "level=ERROR" not in served.log()
+
+
+@pytest.fixture
+def sidecar():
+    with watched_sidecar() as served:
+        yield served
 
 
 def connect(url):
@@ -72,11 +80,16 @@ def bomb():
 
 
 def compact(report):
-    return json.dumps(report, separators=(",", ":")).encode()
+    return msgspec.json.encode(report)
 
 
 def rows(count, **more):
     return {"source": "a", "residency": {"per_layer": [{"global_layer": layer, **more} for layer in range(count)]}}
+
+
+@functools.cache
+def million_rows():
+    return msgspec.json.encode(rows(10**6))
 
 
 def cards(count):
@@ -98,8 +111,8 @@ REFUSED = {
     ),
     "a long source": (lambda: compact({"source": "s" * 3 * MIB}), {}, 400, "the limit is 256"),
     "a long card": (lambda: compact({"source": "a", "gpus": {"g" * 3 * MIB: {}}}), {}, 400, "the limit is 256"),
-    "a million rows": (lambda: compact(rows(10**6)), {}, 413, "send fewer layer rows"),
-    "a million rows in gzip": (lambda: gzip.compress(compact(rows(10**6)), 1), GZIP, 413, "send fewer layer rows"),
+    "a million rows": (million_rows, {}, 413, "send fewer layer rows"),
+    "a million rows in gzip": (lambda: gzip.compress(million_rows(), 1), GZIP, 413, "send fewer layer rows"),
     "as many rows as fit": (lambda: msgspec.msgpack.encode(rows(160_000, stats={})), MSGPACK, 413, "limit is 16384"),
     "a million empty rows": (lambda: compact({"residency": {"per_layer": [{}] * 10**6}}), {}, 400, "per_layer[0]"),
     "as many cards as fit": (lambda: msgspec.msgpack.encode(cards(500_000)), MSGPACK, 413, "gpus"),
@@ -108,18 +121,28 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("case", REFUSED)
-def test_a_hostile_body_is_refused_with_its_cause_even_six_at_once(sidecar, case):
-    make, headers, status, cause = REFUSED[case]
-    body = make()
-    with ThreadPoolExecutor(6) as pool:
-        answers = list(pool.map(lambda _: sidecar.push(body, **headers), range(6)))
-    for answer in answers:
-        assert (answer.status, cause in answer.json()["error"]) == (status, True), answer.body
-        assert len(answer.body) < 1000
-    page = sidecar.scrape()
-    assert sum(page.by("reason", "kvgauge_reports_refused_total").values()) == 6
-    assert page.find(source="a") == []
+class TestHostileBodies:
+    """One sidecar takes them all, so the limit on its memory also covers what earlier ones leave behind."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def sidecar(cls):
+        with watched_sidecar() as served:
+            yield served
+
+    @pytest.mark.parametrize("case", REFUSED)
+    def test_each_is_refused_with_its_cause_even_six_at_once(self, sidecar, case):
+        def refused():
+            return sum(sidecar.scrape().by("reason", "kvgauge_reports_refused_total").values())
+
+        make, headers, status, cause = REFUSED[case]
+        body, before = make(), refused()
+        with ThreadPoolExecutor(6) as pool:
+            answers = list(pool.map(lambda _: sidecar.push(body, **headers), range(6)))
+        for answer in answers:
+            assert (answer.status, cause in answer.json()["error"]) == (status, True), answer.body
+            assert len(answer.body) < 1000
+        assert (refused() - before, sidecar.scrape().find(source="a")) == (6, [])
 
 
 def test_a_long_number_or_unknown_key_is_not_echoed(sidecar):
