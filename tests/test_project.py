@@ -1,6 +1,7 @@
 """Rules about the repository itself."""
 
 import ast
+import subprocess
 import tomllib
 from collections import Counter
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.generated import GENERATED
-from tests.support.tools import ROOT
+from tests.support.tools import ROOT, tool
 
 MAY_IMPORT = {
     "common": set(),
@@ -118,3 +119,13 @@ def test_every_package_is_installed():
 @pytest.mark.parametrize("name", GENERATED)
 def test_a_generated_file_is_current(name):
     assert (ROOT / name).read_text(encoding="utf-8") == GENERATED[name](), "run: make generate"
+
+
+def test_make_demo_installs_only_the_engine_and_first_says_how_much_that_is(tmp_path):
+    planned = subprocess.check_output([tool("make"), "--dry-run", "demo", f"VENV={tmp_path}"], cwd=ROOT, text=True)
+    announcement, _, install = planned.partition("pip install")
+    assert ("MB and PyTorch" in announcement, "'.[engine]'" in install, "dev" in install.split("\n")[0]) == (
+        True,
+        True,
+        False,
+    )
