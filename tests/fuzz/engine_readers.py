@@ -81,8 +81,9 @@ def main():
         corpus.mkdir()
         (corpus / "seed").write_bytes(target.seed)
         for reader in (
-            DiskTier.adopt,
+            DiskTier.restore,
             DiskTier.read,
+            DiskTier.read_page,
             DiskTier._read_block,
             LoadedPromptCaches.load,
             LoadedPromptCaches.read,
