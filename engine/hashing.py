@@ -1,6 +1,8 @@
 """The hash functions behind keys and checksums. Their results are stored in users' files, so they must never change."""
 
 import hashlib
+import json
+from collections.abc import Mapping
 
 import torch
 import xxhash
@@ -12,6 +14,11 @@ CHECKSUM_BYTES = 16
 def digest(data: bytes) -> bytes:
     # Cryptographic, because whoever could make two prompts collide would be served another user's KV.
     return hashlib.blake2b(data, digest_size=KEY_BYTES).digest()
+
+
+def description_digest(description: Mapping[str, str], salt: str = "") -> bytes:
+    """A digest of named values, whatever their order."""
+    return digest(json.dumps([description, salt], sort_keys=True).encode())
 
 
 def tensor_bytes(tensor: torch.Tensor) -> memoryview:

@@ -124,8 +124,6 @@ def test_a_generated_file_is_current(name):
 def test_make_demo_installs_only_the_engine_and_first_says_how_much_that_is(tmp_path):
     planned = subprocess.check_output([tool("make"), "--dry-run", "demo", f"VENV={tmp_path}"], cwd=ROOT, text=True)
     announcement, _, install = planned.partition("pip install")
-    assert ("MB and PyTorch" in announcement, "'.[engine]'" in install, "dev" in install.split("\n")[0]) == (
-        True,
-        True,
-        False,
-    )
+    assert "MB and PyTorch" in announcement
+    assert "'.[engine]'" in install
+    assert "dev" not in install.split("\n")[0]

@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+from collections.abc import Iterator
 
 import click
 
@@ -34,7 +35,8 @@ def demo(model: str, tiny: bool, duration: float, push: str | None, source: str)
         from .chats import load_chat_model
         from .run import run_chats
 
-        chat_model = load_chat_model(None if tiny else model)
+        with _suggesting_tiny():
+            chat_model = load_chat_model(None if tiny else model)
         page = None
         if push is None:
             page, push = stack.enter_context(local_sidecar())
@@ -47,9 +49,17 @@ def _check_before_loading(model: str | None, push: str | None) -> None:
     try:
         if push:
             Transport(push, None).close()
-        if model is not None and not is_local(model, "config.json") and (size := download_size(model)):
-            click.echo(f"{model} is a download of {size / 1e6:,.0f} MB. kvgauge demo --tiny needs none.")
+        with _suggesting_tiny():
+            if model is not None and not is_local(model, "config.json") and (size := download_size(model)):
+                click.echo(f"{model} is a download of {size / 1e6:,.0f} MB. kvgauge demo --tiny needs none.")
     except ValueError as error:
         raise click.ClickException(str(error)) from None
+
+
+@contextlib.contextmanager
+def _suggesting_tiny() -> Iterator[None]:
+    """Adds the way out to an error about a model that cannot be loaded."""
+    try:
+        yield
     except click.ClickException as error:
         raise click.ClickException(f"{error.message}\nkvgauge demo --tiny needs no download.") from None

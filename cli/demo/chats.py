@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import click
 import torch
 import transformers
 
@@ -52,10 +51,7 @@ def load_chat_model(name: str | None) -> ChatModel:
     """The named model, or for ``None`` a small random one."""
     if name is None:
         return _tiny_chat_model()
-    try:
-        model, tokenizer = load_model(name)
-    except click.ClickException as error:
-        raise click.ClickException(f"{error.message}\nkvgauge demo --tiny needs no download.") from None
+    model, tokenizer = load_model(name)
 
     def encode(messages: Messages) -> list[int]:
         if tokenizer.chat_template:

@@ -107,7 +107,8 @@ def _pools(reading: Reading, page: Page, loads: Loads | None) -> None:
         reading.capacity_blocks["device"] = capacity // page_size
     reading.schedule.active_seqs, reading.schedule.waiting_seqs = page.count(RUNNING), page.count(WAITING)
 
-    rounded, pinned = page.value(ROUNDED_USAGE), _pinned_share(page, capacity)
+    rounded = page.value(ROUNDED_USAGE)
+    pinned = _pinned_share(page, capacity, rounded)
     true, why = pinned, "It is rounded to two decimals."
     if _may_be_stale(page):
         now = {str(load.dp_rank or 0): load.num_used_tokens for load in (loads.loads if loads else ())}
@@ -129,9 +130,9 @@ def _pools(reading: Reading, page: Page, loads: Loads | None) -> None:
     reading.absent["residency"] = ("no_traffic", None) if pinned is None else ("disabled", EVENTS_FIX)
 
 
-def _pinned_share(page: Page, capacity: int | None) -> float | None:
+def _pinned_share(page: Page, capacity: int | None, rounded: float | None) -> float | None:
     """The usage, with more precision than SGLang's rounded gauge where the page allows it."""
-    rounded, from_tokens = page.value(ROUNDED_USAGE), share(page.value(POOLS["kv"][0], OLD_USED), capacity)
+    from_tokens = share(page.value(POOLS["kv"][0], OLD_USED), capacity)
     exact = from_tokens if page.samples(POOLS["kv"][0]) else page.value(FULL_USAGE)
     if exact is None and from_tokens is not None:
         # An old release's count of used tokens is trusted only if it agrees with the rounded gauge.

@@ -49,7 +49,7 @@ class CoalescedBatch:
         self.steps.append(change)
         return change
 
-    def _end(self, *other_media: BlockSet) -> None:
-        for block_set in other_media:
+    def _end(self, *block_sets: BlockSet) -> None:
+        for block_set in block_sets:
             if change := self._open.pop(block_set, None):
                 change.distinct_stored.clear()

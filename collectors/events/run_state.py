@@ -26,8 +26,13 @@ class RunState:
         self._disk_has_older_blocks = False
 
     @property
+    def first_needed_batch(self) -> int:
+        """The number of the earliest batch that can hold events."""
+        return 1 if self.first_batch_is_empty else 0
+
+    @property
     def followed_from_start(self) -> bool:
-        return self._missed_batches <= (1 if self.first_batch_is_empty else 0)
+        return self._missed_batches <= self.first_needed_batch
 
     def knows(self, tier: Tier) -> bool:
         """Whether the tracked blocks of ``tier`` are all that it holds."""

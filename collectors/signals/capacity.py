@@ -7,12 +7,10 @@ from ..rows import row
 from ..signal import Finding, Signal
 from ..wording import tier_capacity
 
-# fmt: off
 _ROWS = (
     row("kvcache_tier_capacity_bytes", "Size of the tier in bytes.", "tiers.*.capacity_bytes", "tier"),
     row("kvcache_tier_capacity_tokens", "Size of the tier in tokens.", "tiers.*.capacity_tokens", "tier"),
 )
-# fmt: on
 
 
 def _describe(report: Report) -> Finding:

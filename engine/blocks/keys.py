@@ -3,11 +3,10 @@
 Keys are stored in users' files, so they are the same in every process and must never change.
 """
 
-import json
 import struct
 from collections.abc import Mapping, Sequence
 
-from ..hashing import digest
+from ..hashing import description_digest, digest
 
 # A part of the fingerprint of models that keep a position offset between calls, such as Qwen-VL. What was stored for
 # them without this part may have been computed with another request's offset, and must never be served.
@@ -16,7 +15,7 @@ POSITIONS_PART = "positions"
 
 def root_key(fingerprint: Mapping[str, str], salt: str = "") -> bytes:
     """The key that every chain of this model and salt starts from."""
-    return digest(json.dumps([fingerprint, salt], sort_keys=True).encode())
+    return description_digest(fingerprint, salt)
 
 
 def chain(parent: bytes, tokens: Sequence[int], block_tokens: int) -> list[bytes]:

@@ -57,7 +57,7 @@ class RequestPositions:
     def _text_positions(self, call: ForwardCall) -> torch.Tensor:
         offset = self.offset_at(call.start)
         if offset is None:
-            return torch.arange(call.start, call.stop, device=call.device).expand(call.rows, -1)
+            return _columns(call)
         return _unmasked_positions(call) + offset.to(call.device)
 
     def _image_positions(self, call: ForwardCall) -> torch.Tensor:
@@ -71,8 +71,12 @@ class RequestPositions:
         return positions
 
 
+def _columns(call: ForwardCall) -> torch.Tensor:
+    return torch.arange(call.start, call.stop, device=call.device).expand(call.rows, -1)
+
+
 def _unmasked_positions(call: ForwardCall) -> torch.Tensor:
     """The positions of the call's columns, counting only the tokens that its mask shows."""
     if call.mask is None:
-        return torch.arange(call.start, call.stop, device=call.device).expand(call.rows, -1)
+        return _columns(call)
     return (call.mask.cumsum(-1) - 1).clamp(min=0)[:, call.start :].to(call.device)

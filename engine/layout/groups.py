@@ -1,6 +1,5 @@
 """The shape of a model's KV, and how its layers are grouped into pages."""
 
-import json
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..hashing import digest
+from ..hashing import description_digest
 
 
 class LayerGroup(NamedTuple):
@@ -99,7 +98,7 @@ class Layout:
     @cached_property
     def tag(self) -> str:
         """A short hash of the layout, by which stored pages of the same shape are recognised."""
-        return digest(json.dumps([self.describe(), ""], sort_keys=True).encode()).hex()[:16]
+        return description_digest(self.describe()).hex()[:16]
 
     def describe(self) -> dict[str, str]:
         """The layout as it is written into stored keys and manifests. A change here would orphan users' files."""

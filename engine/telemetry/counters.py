@@ -76,8 +76,10 @@ class Counters:
     def set_foreign_bytes(self, tier: Tier, size: int) -> None:
         """Record how much of a tier's budget the data of other models takes."""
         with self.lock:
+            grew = size > self.foreign_bytes(tier)
             self._no_layer[f"current_{tier}_bytes"] = size
-            self.note_peaks()
+            if grew:
+                self.note_peaks()
 
     def foreign_bytes(self, tier: Tier) -> int:
         return self._no_layer[f"current_{tier}_bytes"]

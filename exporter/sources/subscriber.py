@@ -197,7 +197,7 @@ class Subscriber:
             async for message in messages:
                 replica, tracker = self._replica, self._replica.tracker
                 if first and rebuild and tracker.run.next_sequence is not None:
-                    if message.sequence > (1 if tracker.run.first_batch_is_empty else 0):
+                    if message.sequence > tracker.run.first_needed_batch:
                         return False
                     tracker.rewind()
                 if message.sequence + 1 == tracker.run.next_sequence and message.time != tracker.run.last_batch_time:

@@ -23,6 +23,16 @@ def hub_at(port, monkeypatch, cache):
     yield
 
 
+@contextmanager
+def hub_served_by(handler, monkeypatch, cache):
+    with HTTPServer(("127.0.0.1", 0), handler) as server, hub_at(server.server_port, monkeypatch, cache):
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield
+        finally:
+            server.shutdown()
+
+
 @pytest.fixture
 def no_network(monkeypatch, tmp_path):
     with socket.socket() as bound:
@@ -63,13 +73,8 @@ def test_what_the_hub_says(status, code, message, monkeypatch, tmp_path):
             self.send_header("X-Error-Code", code)
             self.end_headers()
 
-    with HTTPServer(("127.0.0.1", 0), Hub) as server, hub_at(server.server_port, monkeypatch, tmp_path):
-        threading.Thread(target=server.serve_forever).start()
-        try:
-            with pytest.raises(click.ClickException, match=message):
-                load_model("owner/model")
-        finally:
-            server.shutdown()
+    with hub_served_by(Hub, monkeypatch, tmp_path), pytest.raises(click.ClickException, match=message):
+        load_model("owner/model")
 
 
 def test_the_size_of_a_download_is_known_beforehand(monkeypatch, tmp_path):
@@ -79,12 +84,8 @@ def test_the_size_of_a_download_is_known_beforehand(monkeypatch, tmp_path):
             self.send_header("Content-Length", "270000000")
             self.end_headers()
 
-    with HTTPServer(("127.0.0.1", 0), HubWithWeights) as server, hub_at(server.server_port, monkeypatch, tmp_path):
-        threading.Thread(target=server.serve_forever).start()
-        try:
-            assert [download_size(name) for name in ("owner/model", "owner/sharded")] == [270_000_000, None]
-        finally:
-            server.shutdown()
+    with hub_served_by(HubWithWeights, monkeypatch, tmp_path):
+        assert [download_size(name) for name in ("owner/model", "owner/sharded")] == [270_000_000, None]
 
 
 def test_folders_that_hold_no_model(tmp_path):

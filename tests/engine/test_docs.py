@@ -10,14 +10,12 @@ from click.testing import CliRunner
 from kvgauge.cli import main
 from kvgauge.engine import CacheConfig
 from tests.engine.support import save_with_tokenizer, tiny, with_cache
+from tests.support.docs import blocks
 from tests.support.tools import ROOT
 
-MANUAL = (ROOT / "docs/engine.md").read_text()
+PAGE = "docs/engine.md"
+MANUAL = (ROOT / PAGE).read_text()
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", MANUAL, re.DOTALL | re.MULTILINE)
 
 
 @pytest.fixture
@@ -28,7 +26,7 @@ def model(tmp_path, monkeypatch):
 
 def test_the_python_examples_print_what_their_comments_say(model, tmp_path, capsys):
     (keyword,) = with_cache(tiny(), None)
-    code = "\n".join(blocks("python"))
+    code = "\n".join(blocks(PAGE, "python"))
     stand_ins = {
         MODEL: model,
         "* 70": "* 12",  # as many full blocks, at a token a character
@@ -44,7 +42,7 @@ def test_the_python_examples_print_what_their_comments_say(model, tmp_path, caps
 
 def test_the_commands_run_and_a_second_run_reads_the_disk(model, tmp_path):
     (tmp_path / "document.txt").write_text("The keeper counted ships. " * 10)
-    commands = (shlex.split(block.replace(MODEL, model)) for block in blocks("sh"))
+    commands = (shlex.split(block.replace(MODEL, model)) for block in blocks(PAGE, "sh"))
     generate, verify = (arguments for program, *arguments in commands if program == "kvgauge")
     results = [CliRunner().invoke(main, line, env={"KVGAUGE_MODEL": model}) for line in (generate, generate, verify)]
     assert [result.exit_code for result in results] == [0, 0, 0]

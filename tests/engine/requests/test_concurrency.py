@@ -70,9 +70,8 @@ def test_closing_the_engine_ends_running_and_waiting_requests():
 @pytest.mark.parametrize("family", ["llama", "gemma3", "bloom"])
 def test_late_copies_change_nothing(family, chance, monkeypatch, tmp_path):
     model, _ = tiny(family), slow_copier(monkeypatch, chance)
-    monkeypatch.setattr(
-        "kvgauge.engine.attention.read_plan.STAGED_TOKENS", 12
-    )  # several runs a layer, so that both buffers turn over
+    # Each layer is read in several segments, so that both buffers turn over.
+    monkeypatch.setattr("kvgauge.engine.attention.read_plan.STAGED_TOKENS", 12)
     with engine_for(model, 9, 17, 200, tmp_path) as engine:
         for seed, beams in [(0, 1), (1, 3), (0, 2), (2, 1), (1, 1)]:
             assert_same_generation(engine, model, tokens(70, seed), max_new_tokens=9, num_beams=beams)
