@@ -5,13 +5,18 @@ READY := $(VENV)/.installed
 DEMO_READY := $(VENV)/.installed-demo
 PACKAGES := $(patsubst %/py.typed,-p kvgauge.%,$(wildcard */py.typed))
 
-.PHONY: demo test lint bench bench-engine generate install
+.PHONY: demo test test-live lint bench bench-engine generate install
 
 demo: $(DEMO_READY)
 	$(BIN)/kvgauge demo $(ARGS)
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# Each variable names a virtual environment that has that engine. docs/events-design.md says how to make them.
+test-live: $(READY)
+	$(if $(LIVE_VLLM)$(LIVE_SGLANG),,$(error name an environment: make test-live LIVE_VLLM=FOLDER LIVE_SGLANG=FOLDER))
+	LIVE_VLLM=$(abspath $(LIVE_VLLM)) LIVE_SGLANG=$(abspath $(LIVE_SGLANG)) $(BIN)/pytest -s tests/live $(ARGS)
 
 # mypy does not know package-dir, so it reads the sources through a link that bears the namespace's name.
 lint: $(READY)
@@ -24,6 +29,7 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.sidecar scrape start idle
 	$(BIN)/python -m benchmarks.upstreams
+	$(BIN)/python -m benchmarks.events
 
 bench-engine: $(READY)
 	$(BIN)/python -m benchmarks.engine

@@ -130,7 +130,7 @@ _PEER = _named("endpoint", _peer)
     type=click.IntRange(min=1),
     default=1_000_000,
     metavar="COUNT",
-    help="The most blocks to track, cached and evicted, over all upstreams. Each takes up to 200 bytes.",
+    help="The most blocks to track over all upstreams, at up to 200 bytes each. Past it, a sample is tracked.",
 )
 @flag("--collector.layers/--no-collector.layers", default=True, show_default="on", help="Export each layer's series.")
 @flag("--collector.nvml/--no-collector.nvml", default=True, show_default="on", help="Export GPU readings.")

@@ -48,8 +48,15 @@ class Reading:
     hit_counts: list[HitCount] = field(default_factory=list)
     # Each tier's size in the blocks that KV events count.
     capacity_blocks: dict[Tier, int] = field(default_factory=dict)
-    # Whether the model has several kinds of cache, each of which evicts by itself.
-    hybrid: bool = False
+    # Tokens that were generated, and requests that have ended. The forecast needs them to account for every store.
+    generated_tokens: int | None = None
+    finished_requests: int | None = None
+    # Why the cache does not evict as one LRU list, if the page shows that it does not.
+    not_lru: str | None = None
+    # Whether the model has a sliding window. The upstream may cache its whole context all the same.
+    sliding_window: bool = False
+    # Whether a lower tier is another project's, whose KV events may leave out removals.
+    third_party_cache: bool = False
     # Why a signal would be absent, and the fix. Any other that is absent is "unsupported".
     absent: dict[str, tuple[Reason, str | None]] = field(default_factory=dict)
     # The signals that belong to another reading of the same page.

@@ -20,7 +20,7 @@ def find(part: Any, path: FieldPath) -> list[tuple[str, Any]]:
         if step == "*":
             rest = path[position + 1 :]
             return [(key, value) for key, child in part.items() for _, value in find(child, rest)]
-        part = getattr(part, step)
+        part = part.get(step) if isinstance(part, dict) else getattr(part, step)
     return [] if part is None else [("", part)]
 
 

@@ -59,10 +59,10 @@ def histogram_row(name: str, help: str, path: str, key: str | None = None) -> Ro
     return Row(split(path), Metric(name, "histogram", help), NO_LABELS, key)
 
 
-def labelled_rows(name: str, help: str, label: str, **paths: str) -> list[Row]:
+def labelled_rows(name: str, help: str, label: str, key: str | None = None, /, **paths: str) -> list[Row]:
     """A metric that comes from several fields. Each keyword is a value of ``label``, and gives that field's path."""
     family = metric(name, help)
-    return [Row(split(path), family, Labels(**{label: value}), None) for value, path in paths.items()]
+    return [Row(split(path), family, Labels(**{label: value}), key) for value, path in paths.items()]
 
 
 def residency_rows(name: str, help: str, label: str, template: str, *values: str) -> list[Row]:

@@ -42,6 +42,8 @@ def read_page(page: Page, extras: Mapping[str, object]) -> tuple[str, list[Readi
     if uncounted and page.has_broken_counter():
         for reading in uncounted:
             _invalid_hits(reading, None)
+    for reading in readings:
+        reading.third_party_cache |= bool(companions)
     for companion in companions:
         # The upstream already counts a companion's hits. Its bytes belong to no one replica, so they go on the first.
         for added in companion.read(page):

@@ -7,11 +7,21 @@ from .promql import PINNED, RESIDENT, Scope, ratio, total
 from .scopes import GRAPH, NOW
 
 _HITS, _QUERIES = "kvcache_forecast_hit_tokens_total", "kvcache_forecast_query_tokens_total"
+_TIER_HITS, _ACTUAL = "kvcache_forecast_tier_hit_tokens_total", "kvcache_forecast_actual_hit_tokens_total"
 _RANGE = replace(NOW, window="$__range")
 _ASSUMES = (
     " It assumes LRU eviction, and the same traffic and routing."
-    " A size shows only if every chosen source that has a forecast has it."
+    " A size shows only if every chosen source that has a forecast has had it all the time."
 )
+
+
+def _throughout(scope: Scope, name: str, *matchers: str) -> str:
+    """The series that are as old as their lookups. A size that joined later would read low."""
+    hits, lookups = (
+        f"count_over_time({series}[{scope.window}])"
+        for series in (scope.series(name, *matchers), scope.series(_QUERIES))
+    )
+    return f"({scope.series(name, *matchers)} and ({hits} >= ignoring (tier, scale) group_left () 0.98 * {lookups}))"
 
 
 def _forecast(scope: Scope, *matchers: str) -> str:
@@ -24,7 +34,7 @@ def _forecast(scope: Scope, *matchers: str) -> str:
 
 def _comparable(scope: Scope, *matchers: str) -> str:
     """Keep only the scales that every forecasting source has, or a smaller cache could seem to beat a larger one."""
-    having, forecasting = total(scope.series(_HITS, *matchers), "scale", "count"), scope.series(_QUERIES)
+    having, forecasting = total(_throughout(scope, _HITS, *matchers), "scale", "count"), scope.series(_QUERIES)
     return f"{_forecast(scope, *matchers)}\nand ({having} == scalar(count({forecasting})))"
 
 
@@ -39,6 +49,47 @@ def _at(scale: str, title: str) -> Panel:
     description = f"The hit ratio that a cache {scale} times as large would have had over the time shown."
     query = _comparable(_RANGE, f'scale="{scale}"')
     return number(title, description + _ASSUMES + smaller, RATIO, query, empty=IDLE)
+
+
+def _one_tier_alone() -> list[Panel]:
+    """The hit ratio now and with either tier doubled, all over the sources that have a forecast for their host."""
+    device, host, twice = 'tier="device"', 'tier="host"', 'scale="2"'
+    among = f"and ignoring (tier, scale) {_throughout(_RANGE, _TIER_HITS, host, twice)}"
+    # A forecast from KV events enlarges only the device, and so has no separate series for it.
+    twice_the_device = f"({_RANGE.rate(_TIER_HITS, device, twice)} or ignoring (tier) {_RANGE.rate(_HITS, twice)})"
+    panels = {
+        "With a host tier, now": ("The real hit ratio over the time shown", _RANGE.rate(_ACTUAL)),
+        "Twice the device": ("The hit ratio if the device tier alone were twice as large", twice_the_device),
+        "Twice the host": (
+            "The hit ratio if the host tier alone were twice as large",
+            _RANGE.rate(_TIER_HITS, host, twice),
+        ),
+    }
+    lookups = total(f"{_RANGE.rate(_QUERIES)} {among}")
+    return [
+        number(
+            title,
+            f"{meaning}. Only the sources that have a forecast for a host tier count.",
+            RATIO,
+            ratio(total(f"{hits} {among}"), lookups),
+            empty="no host tier, idle or not reported",
+        )
+        for title, (meaning, hits) in panels.items()
+    ]
+
+
+def _likely_low() -> Panel:
+    waiting = _RANGE.series("kvcache_sequences", 'state="waiting"')
+    waited = f"max_over_time({waiting}[{_RANGE.window}])"
+    congested = f"({_RANGE.rate('kvcache_preemptions_total')} > 0 or ignoring (state) {waited}) > bool 0"
+    return number(
+        "Forecasts likely low",
+        "How many sources had requests queue or be preempted in the time shown. A larger cache would also shorten "
+        "their queue, which the forecast leaves out, so it is likely low for them, most of all at twice the size.",
+        COUNT,
+        total(f"({congested}) and ignoring (state) {_RANGE.series(_QUERIES)}"),
+        bad=True,
+    )
 
 
 def _lifetime(quantile: float) -> str:
@@ -115,5 +166,8 @@ def capacity() -> str:
     return build(
         "capacity",
         "What hit ratio a larger or smaller KV cache would have, and how long blocks live in this one.",
-        {"Hit ratio against size": [sizes, history], "Space and turnover": [space, turnover]},
+        {
+            "Hit ratio against size": [sizes, [*_one_tier_alone(), _likely_low()], history],
+            "Space and turnover": [space, turnover],
+        },
     )

@@ -1,73 +1,100 @@
 """What a larger cache would have hit, seen from a cache's evictions and stores alone."""
 
-from bisect import bisect_right
-from collections.abc import Hashable, Iterable, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, islice, repeat
 
-from .lru_stack import LruStack
+from .sampling import HashSample
 
 SCALES = (2, 4, 8)
-_MAX_UNSETTLED = 2048
+# The band of the blocks that even the largest scale would have lost.
+_BEYOND = len(SCALES)
+# Depths are right to within one part in this many of the cache's capacity.
+_RESOLUTION = 256
 
 
-@dataclass(slots=True)
-class _ReturnedChain:
-    """One request's consecutive blocks that had been evicted and were stored again."""
+@dataclass(slots=True, eq=False)
+class _Generation:
+    """Blocks that were evicted at about the same time, and so lie at about the same depth."""
 
-    shallowest: int
-    has_new_blocks: bool  # Whether new blocks follow them.
-    # The tokens that each scale would have kept, followed by the number of all of its tokens.
-    tokens: list[int]
+    size: int = 0
+    band: int = 0
 
 
 class EvictedBlocks:
-    """Evicted blocks, in order. The depth at which one returns is the added capacity that would have kept it."""
+    """Evicted blocks, by the smallest of ``SCALES`` at which an LRU cache would still hold them: their band.
+
+    A block's depth is the number of blocks that were evicted after it and have not come back. That is the added
+    capacity which would have kept it. Unlike ``LruStack``, this never has to rebuild itself in one long pause.
+    """
 
     def __init__(self) -> None:
-        self.stack = LruStack()
-        self._returns: list[_ReturnedChain] = []
-        self._by_last_block: dict[Hashable, _ReturnedChain] = {}
-        self._settled = [0] * (len(SCALES) + 1)
+        self._generations: dict[int, _Generation] = {}  # By key, the deepest first.
+        self._bands: list[deque[_Generation]] = [deque() for _ in SCALES]  # Each has its deepest first.
+        self._sizes = [0] * (_BEYOND + 1)
 
-    def clear(self) -> None:
-        """Forget the evicted blocks when the cache is cleared, since a larger cache would have been cleared too."""
-        self.stack = LruStack(self.stack.limit)
+    def __len__(self) -> int:
+        return len(self._generations)
 
-    def recomputed(self, chain: Sequence[Hashable], parent: Hashable, block_tokens: int, capacity: int) -> None:
-        """Note that a ``chain`` starting with an evicted block was computed. Call this before applying its batch."""
-        depths = self.stack.depths(chain)
-        # A prefill in chunks stores one request's blocks in several pieces.
-        found = self._by_last_block.pop(parent, None)
-        if found is None:
-            found = _ReturnedChain(depths[0], False, [0] * (len(SCALES) + 1))
-            self._returns.append(found)
-        found.has_new_blocks = len(depths) < len(chain)
-        if not found.has_new_blocks:
-            self._by_last_block[chain[-1]] = found
-        kept = [bisect_right(depths, (scale - 1) * capacity) for scale in SCALES]
-        for position, blocks in enumerate((*kept, len(depths))):
-            found.tokens[position] += blocks * block_tokens
-        if len(self._returns) > _MAX_UNSETTLED:
-            self._count_all_but(_MAX_UNSETTLED // 2)
+    def find(self, keys: Iterable[int]) -> list[int]:
+        """How many of ``keys`` lie in each band."""
+        found = [0] * (_BEYOND + 1)
+        for generation in filter(None, map(self._generations.get, keys)):
+            found[generation.band] += 1
+        return found[:_BEYOND]
 
-    def settle(self, preemptions: int) -> tuple[dict[int, int], int, int]:
-        """Return, since the last call: the tokens missed by scale, all returned tokens, and the preemptions found.
+    def take(self, keys: Iterable[int]) -> list[int]:
+        """The same as ``find``, for blocks that are cached again and so leave."""
+        found = [0] * (_BEYOND + 1)
+        for generation in filter(None, map(self._generations.pop, keys, repeat(None))):
+            found[generation.band] += 1
+            self._sizes[generation.band] -= 1
+            generation.size -= 1
+        return found[:_BEYOND]
 
-        A preempted request recomputes its own blocks, which no cache would count as hits. Events do not mark it, but it
-        is resumed first, and has no new prompt: so it is the shallowest return that ends without a new block.
-        """
-        self._count_all_but(min(preemptions, sum(not found.has_new_blocks for found in self._returns)))
-        (*missed, returned), resumed = self._settled, len(self._returns)
-        self._returns, self._settled = [], [0] * (len(SCALES) + 1)
-        return dict(zip(SCALES, missed, strict=True)), returned, resumed
+    def push(self, keys: list[int], capacity: float) -> None:
+        """Add blocks in the order of their eviction from a cache of ``capacity`` blocks."""
+        keys = list(dict.fromkeys(keys))
+        self.take(keys)
+        newest, full, start = self._bands[0], max(int(capacity) // _RESOLUTION, 1), 0
+        while start < len(keys):
+            if not newest or newest[-1].size >= full:
+                newest.append(_Generation())
+            members = keys[start : start + full - newest[-1].size]
+            self._generations.update(zip(members, repeat(newest[-1])))
+            newest[-1].size += len(members)
+            start += len(members)
+        self._sizes[0] += len(keys)
+        self._sink(capacity)
 
-    def _count_all_but(self, keep: int) -> None:
-        """Count all returns but the ``keep`` that look most like a resumed request."""
-        self._returns.sort(key=lambda found: (found.has_new_blocks, found.shallowest))
-        self._settled = _sums([self._settled, *(found.tokens for found in self._returns[keep:])])
-        del self._returns[keep:]
-        self._by_last_block.clear()
+    def thin(self, sample: HashSample) -> Iterator[None]:
+        """Forget the blocks outside ``sample``. It yields between slices of the work."""
+        self._generations = yield from sample.thin(self._generations)
+        yield
+        for generation in chain(*self._bands):
+            generation.size = 0
+        self._sizes = [0] * (_BEYOND + 1)
+        for generation in self._generations.values():
+            generation.size += 1
+            self._sizes[generation.band] += 1
 
-
-def _sums(rows: Iterable[list[int]]) -> list[int]:
-    return [sum(column) for column in zip(*rows, strict=True)]
+    def _sink(self, capacity: float) -> None:
+        """Move each generation that now lies wholly past its band into the next."""
+        sizes = self._sizes
+        for band, (scale, generations) in enumerate(zip(SCALES, self._bands, strict=True)):
+            room = (scale - 1) * capacity - sum(sizes[:band])
+            while generations and sizes[band] - generations[0].size >= room:
+                deepest = generations.popleft()
+                deepest.band += 1
+                sizes[band] -= deepest.size
+                sizes[band + 1] += deepest.size
+                if deepest.band < _BEYOND:
+                    self._bands[band + 1].append(deepest)
+            if len(generations) > 2 * sizes[band] + _RESOLUTION:
+                self._bands[band] = deque(generation for generation in generations if generation.size)
+        # Finding the start of a dict means stepping over all that was deleted there, so this is done seldom.
+        if sizes[_BEYOND] > len(self._generations) // 32:
+            for key in list(islice(self._generations, sizes[_BEYOND])):
+                del self._generations[key]
+            sizes[_BEYOND] = 0

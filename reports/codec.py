@@ -30,7 +30,7 @@ FORMAT_SIGNALS: dict[str, Sequence[str]] = {
         *(f"residency.{tier}_blocks" for tier in TIERS),
     ],
     "prefix_hits": ["prefix_cache.query_tokens", "prefix_cache.hit_tokens.*"],
-    "forecast": ["forecast.*"],
+    "forecast": ["forecast.query_tokens", "forecast.hit_tokens.*"],
     "gpu": ["gpus.*.memory_*_bytes", "gpus.*.utilization_ratio"],
 }
 

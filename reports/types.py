@@ -162,10 +162,15 @@ class PrefixCacheReport(_Part, kw_only=True):
 
 
 class ForecastReport(_Part, kw_only=True):
-    """Tokens that would have hit in a cache some multiple of today's size, and the tokens looked up meanwhile."""
+    """Tokens that would have hit in a cache some multiple of today's size, and the tokens looked up meanwhile.
+
+    ``tier_hit_tokens`` is for one tier alone at that size. ``actual_hit_tokens`` really hit, of the same lookups.
+    """
 
     query_tokens: Count | None = None
     hit_tokens: dict[Scale, Count] | None = None
+    tier_hit_tokens: dict[Tier, dict[Scale, Count]] | None = None
+    actual_hit_tokens: Count | None = None
 
 
 class GpuReport(_Part, kw_only=True):

@@ -47,7 +47,7 @@ def field_rows(rows):
     layered = {row.path[0] for row in table.LAYER_ROWS}
     for metric in dict.fromkeys(row.metric for row in rows):
         members = [row for row in rows if row.metric is metric]
-        label = members[0].key or next(iter(members[0].labels.pairs), None)
+        label = ",".join(filter(None, (*members[0].labels.pairs, members[0].key)))
         fields = "<br>".join(
             "".join(f"{value}: " for value in row.labels.pairs.values()) + code([".".join(row.path)]) for row in members
         )

@@ -15,6 +15,7 @@ class ServerInfo(Struct):
     enable_flexkv: bool | None = None
     enable_lora: bool | None = None
     radix_cache_backend: str | None = None
+    radix_eviction_policy: str | None = None
     chunked_prefill_size: int | None = None
     hicache_host_memory_mode: str | None = None
 

@@ -21,6 +21,7 @@ HOST_USED, HOST_CAPACITY = "sglang_hicache_host_used_tokens", "sglang_hicache_ho
 PREFILLED, HIT_RATE = "sglang_prefill_effective_tokens_total", "sglang_cache_hit_rate"
 PROMPT_TOKENS, CACHED = "sglang_prompt_tokens_total", "sglang_cached_tokens_total"
 EVICTED, RETRACTED = "sglang_evicted_tokens_total", "sglang_num_retracted_requests_total"
+REALTIME, ADMITTED = "sglang_realtime_tokens_total", "sglang_queue_time_seconds_count"
 STORAGE = ("sglang_backuped_tokens_total", "sglang_prefetched_tokens_total")
 MOVED = ("sglang_load_back_bytes_total", "sglang_hicache_backup_bytes_total")
 
@@ -38,6 +39,8 @@ FAMILIES = (
         CACHED,
         EVICTED,
         RETRACTED,
+        REALTIME,
+        ADMITTED,
         *STORAGE,
         *MOVED,
     ),
@@ -120,7 +123,8 @@ def _pools(reading: Reading, page: Page, loads: Loads | None) -> None:
 
     device.resident_ratio = _resident_share(page, capacity)
     others = (*POOLS["swa"], *POOLS["mamba"], *WINDOW_CAPACITIES, *OTHER_USAGES)
-    reading.hybrid = any(sample.value for name in others for sample in page.samples(name))
+    if any(sample.value for name in others for sample in page.samples(name)):
+        reading.not_lru = "A hybrid model's pools do not evict as one LRU list."
 
     if host_capacity := page.count(HOST_CAPACITY):
         host = reading.tier("host")
@@ -167,6 +171,10 @@ def _may_be_stale(page: Page) -> bool:
 
 def _traffic(reading: Reading, replica: Page, leader: Page) -> None:
     reading.schedule.preemptions = leader.total(RETRACTED)
+    # SGLang's own counts of these two have no rank. The decoded tokens leave out each request's first.
+    decoded, requests = leader.totals(REALTIME, "mode").get("decode"), leader.total(ADMITTED)
+    if decoded is not None and requests is not None:
+        reading.generated_tokens, reading.finished_requests = decoded + requests, requests
     evicted = leader.total(EVICTED)
     if evicted is not None and "tp_rank" not in leader.labels(EVICTED):
         # Up to 0.5.20 every rank adds to one series. Each also sets the capacity, which tells how many there are.
@@ -218,6 +226,8 @@ def _flags(reading: Reading, page: Page, info: ServerInfo) -> None:
         reading.hit_counts = []
         off = "Start SGLang without --disable-radix-cache."
         reading.absent["prefix_hits"] = reading.absent["forecast"] = ("disabled", off)
+    if (policy := info.radix_eviction_policy or "lru").lower() != "lru":
+        reading.not_lru = f"SGLang's --radix-eviction-policy is {policy[:64]}, and the forecast holds only for lru."
     if info.hicache_host_memory_mode == "buffer_only":  # The host pool is then staging space, and caches nothing.
         reading.tiers.pop("host", None)
 

@@ -9,6 +9,7 @@ RUNNING, WAITING = "vllm_num_requests_running", "vllm_num_requests_waiting"
 PREEMPTIONS = "vllm_num_preemptions_total"
 CONFIG = "vllm_cache_config_info"
 PROMPT_TOKENS = "vllm_prompt_tokens_total"
+GENERATED, FINISHED = "vllm_generation_tokens_total", "vllm_request_success_total"
 QUERIES, HITS = "vllm_prefix_cache_queries_total", "vllm_prefix_cache_hits_total"
 OLD_QUERIES, OLD_HITS = "vllm_gpu_prefix_cache_queries_total", "vllm_gpu_prefix_cache_hits_total"
 EXTERNAL_QUERIES, EXTERNAL_HITS = "vllm_external_prefix_cache_queries_total", "vllm_external_prefix_cache_hits_total"
@@ -20,7 +21,7 @@ MOVED = ("vllm_kv_offload_load_bytes_total", "vllm_kv_offload_store_bytes_total"
 OLD_MOVED = "vllm_kv_offload_total_bytes_total"
 
 FAMILIES = (
-    *(*USAGE, RUNNING, WAITING, PREEMPTIONS, CONFIG, PROMPT_TOKENS, V0_HIT_RATE, V0_SWAP),
+    *(*USAGE, RUNNING, WAITING, PREEMPTIONS, CONFIG, PROMPT_TOKENS, GENERATED, FINISHED, V0_HIT_RATE, V0_SWAP),
     *(QUERIES, HITS, OLD_QUERIES, OLD_HITS, EXTERNAL_QUERIES, EXTERNAL_HITS, HITS_BY_TIER),
     *(HOST_PINNED, HOST_CONFIG, SIMPLE_USED, SIMPLE_CONFIG, *MOVED, OLD_MOVED),
 )
@@ -35,6 +36,8 @@ def read(page: Page) -> list[Reading]:
         schedule.cache_usage = reading.tier("device").pinned_ratio = part.value(*USAGE)
         schedule.active_seqs, schedule.waiting_seqs = part.count(RUNNING), part.count(WAITING)
         schedule.preemptions = part.count(PREEMPTIONS)
+        reading.generated_tokens, reading.finished_requests = part.count(GENERATED), part.total(FINISHED)
+        reading.sliding_window = bool(_number(part.labels(CONFIG), "sliding_window"))
         reading.absent = {
             "usage": ("not_reported", STATS_FIX),
             "capacity": ("not_reported", None),
@@ -90,6 +93,9 @@ def _offload(reading: Reading, page: Page) -> None:
     if blocks := _number(simple, "capacity_blocks"):
         lower = reading.tier("disk" if simple.get("backend") == "disk" else "host")
         lower.pinned_ratio, lower.capacity_tokens = share(page.value(SIMPLE_USED), blocks), size and blocks * size
+
+    # Any connector is asked for the tokens that the device missed, but only vLLM's own have these gauges.
+    reading.third_party_cache = bool(page.value(EXTERNAL_QUERIES)) and not (page.samples(HOST_PINNED) or simple)
 
     moved = [total for name in MOVED if (total := page.total(name)) is not None]
     reading.residency.transfer_bytes = sum(moved) if moved else page.total(OLD_MOVED)

@@ -1,69 +1,82 @@
-"""The forecast's counters: an upstream's own hits, plus those that a larger cache would have added."""
+"""The forecast's exported counters: the sum of one window after another."""
 
-from typing import NamedTuple, cast
+from collections import defaultdict
+from typing import cast
 
 from ...forecast.evictions import SCALES
 from ...reports import ForecastReport
+from ...reports.tiers import Tier
 from ...reports.types import Scale
-from .tracker import Tracker
+from .forecast_window import ForecastWindow, Measured, Series
 
-
-class UpstreamCounts(NamedTuple):
-    """Counters from the upstream's page. ``reloaded`` is the hit tokens that did not come from the device."""
-
-    queries: int = 0
-    hits: int = 0
-    reloaded: int = 0
-    preemptions: int = 0
+_ALL_SERIES: list[Series] = [*(("device", scale) for scale in SCALES), *(("host", scale) for scale in SCALES)]
 
 
 class ForecastCounters:
-    """The tokens looked up, and the tokens that each larger cache would have hit.
+    """The tokens that were looked up, those that hit, and those that each larger cache would have hit.
 
-    They advance from one page to the next, but only if the events covered all of the time between the two.
+    They outlive a restart of the upstream, and never fall. All the series that are shown cover the same lookups.
     """
 
     def __init__(self) -> None:
+        self.requests_queued = False
+        self._window: ForecastWindow | None = None
+        self._open = Measured(0, 0, {})
+        # The sums over the windows before the open one.
         self._queries = 0
-        self._hits = dict.fromkeys(SCALES, 0.0)
-        self._last: UpstreamCounts | None = None
-        self._epoch: int | None = 0
-        self._unresumed = 0  # Preempted requests whose recomputation has not shown in the events yet.
-        self._queue_was_empty = False
+        self._hits = 0
+        self._gains: defaultdict[Series, float] = defaultdict(float)
+        self._unmeasured: defaultdict[Series, int] = defaultdict(int)  # The lookups that a series has no figure for.
+        self._shown: dict[Series, int] = {}
 
-    def in_step(self, tracker: Tracker) -> bool:
-        """Whether there is a page to count from, with no events lost since."""
-        return self._last is not None and self._epoch == tracker.run.epoch
+    @property
+    def queries(self) -> int:
+        return self._queries + self._open.queries
 
-    def upstream_restarted(self) -> None:
-        self._last, self._unresumed = UpstreamCounts(), 0
+    @property
+    def required(self) -> set[Series]:
+        """The series that a new window must have. All counters wait for the device's scales that have been shown."""
+        shown = {series for series in self._shown if series[0] == "device"} if self.queries else set()
+        return shown | {("device", SCALES[0])}
 
-    def advance(self, tracker: Tracker, now: UpstreamCounts, waiting: int | None, following: bool) -> None:
-        """Count the time since the last page. ``following`` says that the device tier is fully known."""
-        run, last, self._last = tracker.run, self._last, now
-        # If the upstream had looked nothing up at the last page, a replay of its whole run also lies after that page.
-        replayed_since = last is not None and not last.queries and run.followed_from_start
-        covered = self._epoch == run.epoch or replayed_since
-        since = UpstreamCounts(*(max(new - old, 0) for new, old in zip(now, last or UpstreamCounts(), strict=True)))
-        self._epoch = run.epoch if following or run.next_sequence is None else None
+    def update(self, window: ForecastWindow, measured: Measured, fair_sample: int) -> None:
+        """Take a window's latest figures. ``fair_sample`` is how many lookups give a steady hit ratio."""
+        if window is not self._window:
+            self._close()
+        self._window, self._open = window, measured
+        if measured.queries >= fair_sample:
+            for series in sorted(measured.gains):
+                if self._unmeasured[series]:
+                    self._bring_level(series)
 
-        self._unresumed += since.preemptions
-        missed, returned, resumed = tracker.evicted.settle(self._unresumed)
-        # With nobody waiting at two pages in a row, every preempted request has been resumed and seen.
-        all_resumed = not waiting and self._queue_was_empty and not since.preemptions
-        self._unresumed = 0 if all_resumed else self._unresumed - resumed
-        self._queue_was_empty = not waiting
+    def report(self, with_host: bool) -> ForecastReport:
+        hits = self._hits + self._open.hits
+        tiers: dict[Tier, dict[Scale, int]] = {"device": {}, "host": {}}
+        for series, gain in sorted(self._open.gains.items()):
+            if not self._unmeasured[series]:
+                # Events can be a moment ahead of the page, so the hits are capped at the lookups.
+                tokens = min(round(hits + self._gains[series] + gain), self.queries)
+                self._shown[series] = max(self._shown.get(series, 0), tokens)
+                tiers[series[0]][cast(Scale, str(series[1]))] = self._shown[series]
+        return ForecastReport(
+            query_tokens=self.queries,
+            actual_hit_tokens=hits,
+            hit_tokens=tiers["device"],
+            tier_hit_tokens={"host": tiers["host"]} if with_host and tiers["host"] else None,
+        )
 
-        # A connector that publishes no events still reloads blocks, and in the events those look recomputed.
-        unseen_reloads = max(since.reloaded - tracker.reloaded_tokens, 0)
-        tracker.reloaded_tokens = 0
-        if covered and following:
-            recomputed_share = max(1 - unseen_reloads / returned, 0) if returned else 0
-            self._queries += since.queries
-            for scale, tokens in missed.items():
-                self._hits[scale] += since.hits + tokens * recomputed_share
+    def _close(self) -> None:
+        self._queries += self._open.queries
+        self._hits += self._open.hits
+        for series in _ALL_SERIES:
+            if series in self._open.gains:
+                self._gains[series] += self._open.gains[series]
+            else:
+                self._unmeasured[series] += self._open.queries
 
-    def report(self, scales: list[int]) -> ForecastReport:
-        # Events can be a moment ahead of the page, so the hits are capped at the lookups.
-        hits = {cast(Scale, str(scale)): min(round(self._hits[scale]), self._queries) for scale in scales}
-        return ForecastReport(query_tokens=self._queries, hit_tokens=hits)
+    def _bring_level(self, series: Series) -> None:
+        """Start a late series as if it had always gained as it does now, so that it shares the others' lookups."""
+        tier, scale = series
+        added = self._open.gains[series] * self._unmeasured.pop(series) / self._open.queries
+        smaller = [self._gains[tier, each] for each in SCALES if each < scale]
+        self._gains[series] = max([self._gains[series] + added, *smaller])

@@ -1,46 +1,49 @@
 """Joining one rank's KV events to what its metrics page says."""
 
-from typing import NamedTuple
-
-from ...forecast.evictions import SCALES
 from ...reports.tiers import Tier
 from ...reports.types import Reason
 from ..adapter import Reading
-from .forecast_counters import ForecastCounters, UpstreamCounts
-from .tracker import Tracker
+from .forecast_counters import ForecastCounters
+from .forecast_window import UpstreamCounts
+from .medium import StatedSize
+from .residency import add_residency, hides_removals, tier_counters
+from .run import PublisherRun
+from .tier_counters import TierCounters
+from .tracker import Layout, StreamFaults
 
-# After a gap, a tier counts as known again once the blocks stored since fill all but this share of it.
-UNKNOWN_SHARE = 0.02
+_Absence = tuple[Reason, str | None]
 
 _CHECK_ENDPOINT = (
     "No KV events arrive. Check the endpoint in the upstream's --kv-events-config: "
     "one with * or ipc:// in it needs --events, and any other --events.bind."
 )
+_SILENT = (
+    "The upstream has missed more than a cache-ful of tokens, but the connected publisher has announced no block. "
+    "Check that the endpoint is this upstream's, and look for errors in its log."
+)
 _WAIT = "It returns once the cache has turned over or been cleared."
-_PAUSED = "The forecast stands still until KV events describe the whole device tier."
-
-
-class _AtLastPage(NamedTuple):
-    """Where the events and the upstream's lookups stood when the previous page was read."""
-
-    restarts: int = 0
-    next_sequence: int | None = None
-    query_tokens: int | None = None
+_PAUSED = "The forecast stands still until the evictions since the gap in KV events are enough for its largest scale."
+_QUEUED = "Requests queued while the forecast was tracking, so it is likely low."
 
 
 class Replica:
-    """Combines one rank's KV events with its metrics page. The subscriber updates the three connection flags."""
+    """Combines one rank's KV events with its metrics page. The subscriber updates the two connection flags.
+
+    Only exported counters outlive a run. Everything else belongs to ``run``, which a restart replaces.
+    """
 
     def __init__(self, max_blocks: int) -> None:
-        self.tracker = Tracker(max_blocks)
+        self.faults = StreamFaults()
+        self.run = PublisherRun(max_blocks, self.faults)
         self.connected = False
         self.can_replay = False
-        self.catching_up = False
+        self._earlier_counters: dict[Tier, TierCounters] = {}
         self._forecast = ForecastCounters()
+        self._forecast_sizes: dict[Tier, int] = {}
+        self._can_forecast = False
         self._page_restarts: int | None = None
-        self._last = _AtLastPage()
-        self._silent = False  # The upstream has served requests while no publisher was connected.
-        self._heard = False  # At least one batch has ever arrived.
+        self._page_queries: int | None = None
+        self._restart_awaits_page = False  # The events have shown a restart that no page has shown yet.
 
     @property
     def joined(self) -> bool:
@@ -49,119 +52,133 @@ class Replica:
 
     @property
     def needs_page(self) -> bool:
-        """Whether the forecast is waiting for a page to start from. It should not have to wait for a scrape."""
-        could_forecast = self._last.query_tokens is not None and self.tracker.run.knows("device") and not self._silent
-        return could_forecast and not self._forecast.in_step(self.tracker)
+        return self._can_forecast and self.run.wants_page(self._forecast.required)
+
+    def restart(self) -> None:
+        """The events show that the upstream has restarted."""
+        self.start_over(restarted=True)
+        self._restart_awaits_page = True
+
+    def start_over(self, restarted: bool = False) -> None:
+        """Replace the run by one that has taken no batch. It is the same run of the upstream, unless ``restarted``."""
+        old = self.run
+        self._earlier_counters = tier_counters(old.tracker, self._earlier_counters)
+        # The files of a disk tier outlive a restart, and the new run does not announce them.
+        had_disk = restarted and "disk" in self._earlier_counters
+        counted_until = old.counted_until if old.next_sequence is None else old.last_batch_time
+        disk_starts_empty = old.tracker.disk_starts_empty and not had_disk
+        self.run = PublisherRun(old.tracker.max_blocks, self.faults, counted_until, disk_starts_empty)
+        self.run.first_needed_batch = old.first_needed_batch
 
     def join(self, backend: str, reading: Reading, restarts: int) -> None:
         """Add residency and the forecast to ``reading``. ``restarts`` is how many restarts the pages have shown."""
-        tracker, queries, last = self.tracker, reading.prefix_cache.query_tokens, self._last
-        if self.joined and restarts != self._page_restarts:
-            self._forecast.upstream_restarted()
-            # An upstream that comes back idle sends no batch, so only its page shows the restart.
-            if tracker.run.restarts == last.restarts:
-                tracker.rewind()
-        now = _AtLastPage(tracker.run.restarts, tracker.run.next_sequence, queries)
-        events_moved = (now.restarts, now.next_sequence) != (last.restarts, last.next_sequence)
-        if self.connected or events_moved:
-            self._silent = False
-        elif queries != last.query_tokens:
-            self._silent = True
-        self._page_restarts, self._last = restarts, now
-        self._heard |= now.next_sequence is not None
+        counts = _counts(reading)
+        self._notice_restart(restarts, reading.prefix_cache.query_tokens)
+        run = self.run
+        # SGLang's batch 0 goes out before anyone can subscribe, and stores nothing, so missing it costs nothing.
+        run.first_needed_batch = 1 if backend == "sglang" else 0
+        run.tracker.set_layout(_layout(reading))
+        if counts and reading.prefix_cache.backend != "none":
+            run.compare_with_page(counts, self.connected)
 
-        tracker.run.first_batch_is_empty = backend == "sglang"
-        tracker.capacity = self._capacity(reading, "device", tracker.device.block_tokens)
-        if tracker.run.next_sequence is None or self._silent or self.catching_up:
-            reading.absent["residency"] = self._why_no_events(queries)
-            following = False
-        else:
-            reading.absent["residency"] = (
-                "incomplete",
-                self._max_blocks_fix() if tracker.overflowed else self._gap_fix(),
-            )
-            for tier in filter(None, tracker.tier_counters):
-                self._add_tier(reading, tier)
-            following = tracker.run.knows("device")
-        self._add_forecast(reading, following)
+        reading.absent["residency"] = self._why_absent(reading.prefix_cache.query_tokens)
+        if run.state in ("warming", "known"):
+            for tier, counters in tier_counters(run.tracker, self._earlier_counters).items():
+                counters.write_to(reading.tier(tier))
+            add_residency(reading, run.tracker)
 
-    def _why_no_events(self, queries: int | None) -> tuple[Reason, str | None]:
-        if self.catching_up:
-            return "incomplete", "kvgauge is catching up through the replay socket."
-        if queries == 0:
-            return "no_traffic", None
-        return ("incomplete", self._gap_fix()) if self.connected else ("unreachable", _CHECK_ENDPOINT)
-
-    def _gap_fix(self) -> str:
-        if self.can_replay:
-            return f"The replay socket did not have the missed batches. {_WAIT}"
-        return f"{_WAIT} With --events.replay, kvgauge catches up at once."
-
-    def _max_blocks_fix(self) -> str:
-        if not (capacity := self.tracker.capacity):
-            return "Raise --events.max-blocks."
-        return f"Raise --events.max-blocks: each rank needs {SCALES[-1] * capacity:,}, and its lower tiers' blocks."
-
-    def _capacity(self, reading: Reading, tier: Tier, block_tokens: int) -> int | None:
-        """A tier's size in the blocks that its events count. vLLM's offload events may count chunks of unknown size."""
-        tokens = reading.tier(tier).capacity_tokens
-        by_tokens = tokens // block_tokens if tokens and block_tokens else None
-        stated = reading.capacity_blocks.get(tier)
-        return (stated or by_tokens) if tier == "device" else (by_tokens or stated)
-
-    def _add_tier(self, reading: Reading, tier: Tier) -> None:
-        tracker, report = self.tracker, reading.tier(tier)
-        counters = tracker.tier_counters[tier]
-        report.stored_blocks, report.removed_blocks = counters.stored, counters.removed
-        report.block_lifetimes = counters.lifetimes()
-        if tier == "remote":  # Others write there too, so one upstream's events cannot tell what it holds.
+        self._can_forecast = False
+        if reading.prefix_cache.backend == "none":  # Prefix caching is off, and the adapter has said so.
             return
-
-        block_sets = [
-            block_set for block_set in (tracker.device, *tracker.other_media.values()) if block_set.tier == tier
-        ]
-        capacity = self._capacity(reading, tier, max(block_set.block_tokens for block_set in block_sets))
-        if tier == "device" and capacity and len(tracker.device) > capacity:
-            # More copies than fit: this upstream announces its hits as stores too.
-            tracker.device.counts_copies = False
-            tracker.device.forget_copies()
-        blocks = sum(map(len, block_sets))
-        if capacity and not tracker.run.knows(tier):
-            # Only distinct blocks are sure to be there. An idle SGLang also says how many there should be.
-            sure = sum(len(block_set.blocks) for block_set in block_sets)
-            idle_fill = report.resident_ratio if report.pinned_ratio == 0 else None
-            matches_page = idle_fill and sure == round(idle_fill * capacity)
-            if matches_page or sure >= (1 - UNKNOWN_SHARE) * capacity:
-                tracker.recover(tier)
-        if not tracker.run.knows(tier):
-            return
-        setattr(reading.residency, f"{tier}_blocks", blocks)
-        if report.resident_ratio is None and capacity and blocks <= capacity:
-            # A running request's last block has no hash yet, and so no event.
-            report.resident_ratio = max(blocks / capacity, report.pinned_ratio or 0)
-
-    def _add_forecast(self, reading: Reading, following: bool) -> None:
-        tracker, cache = self.tracker, reading.prefix_cache
-        if cache.backend == "none":  # Prefix caching is off, and the adapter has given that as the reason.
-            return
-        if cache.query_tokens is None or cache.hit_tokens is None:
+        if counts is None:
             reading.absent["forecast"] = reading.absent.get("prefix_hits", ("unsupported", None))
-            return
-        hits = sum(cache.hit_tokens.values())
-        reloaded = hits - cache.hit_tokens["device"] if "device" in cache.hit_tokens else 0
-        now = UpstreamCounts(cache.query_tokens, hits, reloaded, reading.schedule.preemptions or 0)
-        self._forecast.advance(tracker, now, reading.schedule.waiting_seqs, following)
-
-        room = tracker.max_blocks - sum(len(block_set.blocks) for block_set in tracker.other_media.values())
-        if tracker.grouped or reading.hybrid:
-            reading.absent["forecast"] = ("unsupported", "A hybrid model's cache groups do not evict as one LRU list.")
-        elif not tracker.capacity:
+        elif cause := self._why_not_lru(reading):
+            reading.absent["forecast"] = ("unsupported", cause)
+        elif not run.tracker.device.capacity:
             reading.absent["forecast"] = ("unsupported", "The upstream does not state its capacity.")
-        elif cache.query_tokens and not (self._heard or self.connected):
-            reading.absent["forecast"] = self._why_no_events(cache.query_tokens)
-        elif scales := [scale for scale in SCALES if scale * tracker.capacity <= room]:
-            reading.forecast = self._forecast.report(scales)
-            if cache.query_tokens and not following:
-                reading.warnings.append(_PAUSED)
         else:
-            reading.absent["forecast"] = ("disabled", self._max_blocks_fix())
+            self._can_forecast = True
+            self._add_forecast(reading, counts)
+
+    def _notice_restart(self, restarts: int, queries: int | None) -> None:
+        if self.joined and restarts != self._page_restarts:
+            if not self._restart_awaits_page:  # An upstream that comes back idle sends no batch.
+                self.start_over(restarted=True)
+            self.run.start_from_zero()
+            self._restart_awaits_page = False
+        elif queries != self._page_queries:  # It was back, and past its old counts, between two pages.
+            self._restart_awaits_page = False
+        self._page_restarts, self._page_queries = restarts, queries
+
+    def _why_absent(self, queries: int | None) -> _Absence:
+        """The reason for any figure that the run's state rules out."""
+        state = self.run.state
+        if state == "catching_up":
+            return "incomplete", "kvgauge is catching up through the replay socket."
+        if state == "unknown" and queries == 0:
+            return "no_traffic", None
+        if state in ("unknown", "silent") and not self.connected:
+            return "unreachable", _CHECK_ENDPOINT
+        if state == "silent":
+            return "incomplete", _SILENT
+        if self.can_replay:
+            return "incomplete", f"The replay socket did not have the missed batches. {_WAIT}"
+        return "incomplete", f"{_WAIT} With --events.replay, kvgauge catches up at once."
+
+    def _why_not_lru(self, reading: Reading) -> str | None:
+        tracker = self.run.tracker
+        if tracker.grouped:
+            return "A hybrid model's cache groups do not evict as one LRU list."
+        if not tracker.keeps_whole_contexts:
+            return f"The cache is of the kind {tracker.kind}, which does not evict as one LRU list."
+        if reading.sliding_window and tracker.kind is None:
+            return "The model has a sliding window, so its cache does not evict as one LRU list."
+        return reading.not_lru
+
+    def _add_forecast(self, reading: Reading, counts: UpstreamCounts) -> None:
+        run, tracker = self.run, self.run.tracker
+        sizes = {tier: size.tokens for tier, size in tracker.layout.sizes.items() if size.tokens}
+        if any(self._forecast_sizes.get(tier, tokens) != tokens for tier, tokens in sizes.items()):
+            self._forecast, self._forecast_sizes = ForecastCounters(), {}  # Twice one size is not twice another.
+            if run.window and run.window.start.queries:
+                run.window = None
+        self._forecast_sizes |= sizes
+
+        forecast = self._forecast
+        for window, measured in run.measure(counts, forecast.required):
+            forecast.update(window, measured, fair_sample=max(tracker.device.size * tracker.device.entry_tokens, 1))
+            forecast.requests_queued |= bool(reading.schedule.waiting_seqs)
+        counting = run.window is not None and run.state in ("warming", "known")
+        fresh = run.state == "unknown" and not counts.queries
+        if run.state == "silent" or not (counting or fresh or forecast.queries):
+            reading.absent["forecast"] = self._why_absent(counts.queries)
+            return
+        host = tracker.host
+        has_host = bool(host.entry_tokens) and not hides_removals(reading, host) if host else "host" in sizes
+        reading.forecast = forecast.report(has_host)
+        if not (counting or fresh):
+            reading.warnings.append(_PAUSED)
+        # The forecast's own sentence says so while the page shows a queue or a preemption.
+        if forecast.requests_queued and not (reading.schedule.waiting_seqs or reading.schedule.preemptions):
+            reading.warnings.append(_QUEUED)
+
+
+def _counts(reading: Reading) -> UpstreamCounts | None:
+    queries, by_tier = reading.prefix_cache.query_tokens, reading.prefix_cache.hit_tokens
+    if queries is None or by_tier is None:
+        return None
+    hits = sum(by_tier.values())
+    # These only correct the forecast for preemptions. A missing one makes that correction larger, or leaves it out.
+    schedule = reading.schedule
+    unfinished = sum(filter(None, (schedule.active_seqs, schedule.waiting_seqs)))
+    others = reading.generated_tokens, reading.finished_requests, schedule.preemptions, unfinished
+    return UpstreamCounts(queries, hits, hits - by_tier.get("device", hits), *(count or 0 for count in others))
+
+
+def _layout(reading: Reading) -> Layout:
+    sizes = {
+        tier: StatedSize(report.capacity_tokens, reading.capacity_blocks.get(tier))
+        for tier, report in reading.tiers.items()
+    }
+    host = reading.tiers.get("host")
+    return Layout(sizes, own_host_tier=host is not None and (host.pinned_ratio, host.capacity_tokens) != (None, None))

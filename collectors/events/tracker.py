@@ -1,195 +1,248 @@
 """The tracker: one publisher's cache, as its KV events describe it."""
 
-from collections.abc import Iterator
-from itertools import filterfalse
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
-from ...forecast.evictions import SCALES, EvictedBlocks
+from ...forecast.evictions import SCALES
+from ...forecast.sampling import SLICE, HashSample
 from ...reports.tiers import Tier
-from .block_set import BlockSet, TierCounters, tier_of
-from .coalesce import SLICE, Change, CoalescedBatch
-from .run_state import RunState
-from .wire import Cleared, Hash, Message, Removed, Stored, Unreadable
+from .chunk_length import ChunkLength
+from .medium import Medium, StatedSize, tier_of
+from .returns import EventTotals, settle_returns
+from .wire import Cleared, Event, Message, Removed, Stored, Unreadable
 
 MAX_MEDIA = 16
-# The largest prime below 2^60. An int of 60 bits takes 32 bytes in CPython, and one of 64 bits takes 48.
-_MODULUS = 2**60 - 93
+# A tier of unknown size that outgrows the device this many times without a removal is taken never to announce one.
+_MAX_TIMES_THE_DEVICE = 16
 # The fixed work of one event, counted in blocks.
-_OVERHEAD = 8
+_OVERHEAD = 4
+# The kinds of cache in vLLM that keep each block of a request until the request ends.
+_WHOLE_CONTEXT_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
+_GROUP_SALT = 0x2545F4914F6CDD1
 
 
-def _keys(hashes: list[Hash], salt: int) -> list[int]:
-    return [((each % 2**64 if isinstance(each, int) else int.from_bytes(each)) + salt) % _MODULUS for each in hashes]
+@dataclass
+class StreamFaults:
+    """How often a publisher's events were lost or unreadable, over all of its runs."""
+
+    gaps: int = 0
+    malformed: int = 0
+
+
+@dataclass
+class Layout:
+    """What the upstream's page says about its tiers."""
+
+    sizes: dict[Tier, StatedSize] = field(default_factory=dict)
+    # Whether the host tier is the upstream's own, which announces every removal and removes only to make room.
+    own_host_tier: bool = False
 
 
 class Tracker:
-    """Applies one publisher's batches to a set of blocks for each medium, and keeps the evicted blocks in order.
+    """Applies the batches of one run to a ``Medium`` for each place that they name.
 
-    Every tracked block really is cached. ``run.knows`` says whether the tracked blocks are all that is cached.
+    Every tracked block really is cached. When there are more than ``max_blocks``, only a sample of them is tracked.
     """
 
-    def __init__(self, max_blocks: int) -> None:
+    def __init__(self, max_blocks: int, faults: StreamFaults, disk_starts_empty: bool) -> None:
         self.max_blocks = max_blocks
-        self.run = RunState()
-        self.device = BlockSet("device", counts_copies=True)
-        self.other_media: dict[tuple[str, str | None, str | None], BlockSet] = {}
-        self.tier_counters: dict[Tier | None, TierCounters] = {"device": TierCounters()}
-        self.evicted = EvictedBlocks()
-        self.capacity: int | None = None  # The device's, in blocks, from the upstream's metrics page.
+        self.disk_starts_empty = disk_starts_empty
+        self.sample = HashSample()
+        self.layout = Layout()
+        self.device = Medium("device", True, StatedSize())
+        self.lower: dict[tuple[str, str | None, str | None], Medium] = {}
+        self.totals = EventTotals()
+        self.unbroken = True  # Whether every event of the run has been seen.
         self.grouped = False  # Whether events have named several cache groups, as a hybrid model's do.
-        self.overflowed = False
-        self.reloaded_tokens = 0
-        self.gaps = 0
-        self.malformed = 0
+        self.kind: str | None = None  # The kind of cache that the events name, if they do.
+        self.announces_hits = False  # Whether requests announce the blocks that they hit as stored.
+        self.undecided_stores = 0  # Blocks that were announced again, and that may be either hits or second copies.
+        self._faults = faults
+        self._chunk_length = ChunkLength()
 
     def __len__(self) -> int:
-        return self._resident() + len(self.evicted.stack)
+        return sum(len(medium.contents) for medium in self.media)
 
-    def recover(self, tier: Tier | None) -> None:
-        """Treat a tier's contents as fully known again."""
-        self.run.recover(tier)
-        self.overflowed = False
+    @property
+    def media(self) -> list[Medium]:
+        return [self.device, *self.lower.values()]
 
-    def restart(self) -> None:
-        """The upstream has restarted, so the next batch belongs to a new run."""
-        self.rewind()
-        self.run.restarts += 1
-        self._begin_run()
+    @property
+    def host(self) -> Medium | None:
+        return next((medium for medium in self.lower.values() if medium.tier == "host"), None)
 
-    def rewind(self) -> None:
-        """Forget all blocks and the position. The next batch shows whether it belongs to a new run."""
-        self._forget()
-        self.run.next_sequence = None
+    @property
+    def keeps_whole_contexts(self) -> bool:
+        return self.kind in _WHOLE_CONTEXT_KINDS
 
-    def apply(self, message: Message, history: bool = False) -> Iterator[None]:
-        """Take the next batch, yielding between slices. ``history`` is a replay of the time before tracking began."""
-        if self.run.next_sequence is None:
-            if self.run.is_from_new_run(message.sequence, message.time, history):
-                self._begin_run()
-        elif message.sequence != self.run.next_sequence:
-            self._note_gap()
-        counted = self.run.advance(message.sequence, message.time, history)
+    @property
+    def is_one_list(self) -> bool:
+        """Whether, as far as the events show, the device is one list of blocks that are evicted only to make room."""
+        return self.keeps_whole_contexts and not self.grouped
 
-        # The forecast needs each block's depth from before the batch, so the whole batch is read before any is applied.
-        coalesced = CoalescedBatch()
-        yield from self._coalesce(message, coalesced)
-        done = 0
-        for step in coalesced.steps:
-            if self.run.next_sequence is None:  # Between two slices, a page showed that the upstream has restarted.
-                return
-            if isinstance(step, Change):
-                self._change(step, message.time, counted)
-                done += len(step.removed) + len(step.stored)
-            elif isinstance(step, Cleared):
-                self._clear()
-            else:
-                self.malformed += 1
-                if step.changed_blocks:
-                    self._note_gap()
-            if (done := done + _OVERHEAD) >= SLICE:
-                done = 0
-                yield
+    def set_layout(self, layout: Layout) -> None:
+        self.layout = layout
+        for medium in self.media:
+            medium.stated = self._stated_size(medium.tier)
 
-    def _coalesce(self, message: Message, coalesced: CoalescedBatch) -> Iterator[None]:
-        done = 0
-        for event in message.events():
-            if (done := done + _OVERHEAD) >= SLICE:
-                done = 0
-                yield
-            if isinstance(event, (Cleared, Unreadable)):
-                coalesced.interrupt(event)
-                continue
-            block_set = self.device if event.medium == "GPU" else self._block_set(event)
-            if block_set is None:
-                coalesced.interrupt(Unreadable(changed_blocks=True))
-                continue
-            salt, hashes = 0, event.block_hashes
-            if event.group_idx:  # Hybrid models repeat a hash in each cache group, where it is another block.
-                self.grouped, salt = True, event.group_idx * 0x9E3779B97F4A7C15
-            for start in range(0, len(hashes), SLICE):
-                if start:
-                    yield
-                keys = _keys(hashes[start : start + SLICE], salt)
-                done += len(keys)
-                if isinstance(event, Removed):
-                    coalesced.remove(block_set, keys)
-                    continue
-                block_set.block_tokens = event.block_size or block_set.block_tokens
-                coalesced.store(block_set, keys)
-                if block_set is self.device:
-                    self._note_returning_blocks(keys, hashes[start - 1] if start else event.parent_block_hash)
+    def lose_events(self) -> None:
+        """Drop all blocks, since any of them may have been removed by an event that was not seen."""
+        self.unbroken = False
+        self.totals = EventTotals()
+        for medium in self.media:
+            medium.begin(from_empty=False)
 
-    def _note_returning_blocks(self, keys: list[int], parent: Hash | None) -> None:
-        """Tell the forecast about stored blocks that had been evicted and were computed again."""
-        computed = uncached = list(filterfalse(self.device.blocks.__contains__, keys))
-        for block_set in self.other_media.values():
-            computed = list(filterfalse(block_set.blocks.__contains__, computed))
-        # A block that came up from a lower tier is among the upstream's own hits already.
-        self.reloaded_tokens += (len(uncached) - len(computed)) * self.device.block_tokens
-        if not computed or computed[0] not in self.evicted.stack:
-            return
-        if self.capacity:
-            parent_key = None if parent is None else _keys([parent], 0)[0]
-            self.evicted.recomputed(computed, parent_key, self.device.block_tokens, self.capacity)
+    def decide_repeated_stores(self, are_hits: bool) -> None:
+        """Settle what the prompts were that had been announced although they were cached already."""
+        if are_hits:
+            self.announces_hits = True
+            self.device.contents.drop_doubtful_copies()
+            self.device.contents.recount(self.sample.weight, stores_are_reliable=False)
         else:
-            self.run.epoch += 1
+            self.device.counters.stored += self.undecided_stores
+        self.undecided_stores = 0
 
-    def _block_set(self, event: Stored | Removed) -> BlockSet | None:
-        medium = (event.medium or "gpu").lower()
-        if medium == "gpu":
+    def apply(self, message: Message, counted: bool = True) -> Iterator[None]:
+        """Take the next batch, yielding between slices. Unless it is ``counted``, it moves no exported counter."""
+        work, time = 0, message.time
+        for event in message.events():
+            if isinstance(event, (Cleared, Unreadable)) or not (medium := self._medium(event)):
+                yield from self._settle(time, counted)
+                self._interrupt(event)
+            elif isinstance(event, Removed):
+                medium.contents.changes.removed += len(event.block_hashes)
+                medium.contents.remove(self.sample.keys(event.block_hashes, (event.group_idx or 0) * _GROUP_SALT))
+                work += len(event.block_hashes)
+            else:
+                self._store(medium, event, time)
+                work += len(event.block_hashes)
+            if (work := work + _OVERHEAD) >= SLICE:
+                work = 0
+                yield
+        yield from self._settle(time, counted)
+        yield from self._keep_to_the_limit()
+
+    def count(self, message: Message) -> Iterator[None]:
+        """Count the stores and removals of a batch that was applied without being counted."""
+        for event in message.events():
+            if isinstance(event, (Stored, Removed)) and (medium := self._medium(event)):
+                if isinstance(event, Stored):
+                    medium.counters.stored += len(event.block_hashes)
+                else:
+                    medium.counters.removed += len(event.block_hashes)
+            yield
+
+    def _medium(self, event: Stored | Removed) -> Medium | None:
+        if event.medium == "GPU" or (name := (event.medium or "gpu").lower()) == "gpu":
             return self.device
-        key = (medium, event.locality, event.ownership)
-        if key not in self.other_media and len(self.other_media) < MAX_MEDIA:
-            block_set = self.other_media[key] = BlockSet(tier_of(medium, event.locality), counts_copies=False)
-            self.tier_counters.setdefault(block_set.tier, TierCounters())
-        return self.other_media.get(key)
+        key = (name, event.locality, event.ownership)
+        if key not in self.lower and len(self.lower) < MAX_MEDIA:
+            tier = tier_of(name, event.locality)
+            from_empty = self.unbroken and (tier != "disk" or self.disk_starts_empty)
+            self.lower[key] = Medium(tier, from_empty, self._stated_size(tier))
+        return self.lower.get(key)
 
-    def _change(self, change: Change, time: float, counted: bool) -> None:
-        block_set, stack = change.block_set, self.evicted.stack
-        tier_counters = self.tier_counters[block_set.tier] if counted else None
-        gone = block_set.remove(change.removed, time, tier_counters)
-        block_set.store(change.stored, time)
-        if tier_counters:
-            tier_counters.removed += len(change.removed)
-            tier_counters.stored += len(change.stored)
+    def _stated_size(self, tier: Tier | None) -> StatedSize:
+        return self.layout.sizes.get(tier, StatedSize()) if tier else StatedSize()
 
-        room = self.max_blocks - self._resident()
-        if room < 0:
-            self.overflowed = True
-            self._note_gap()
+    def _store(self, medium: Medium, event: Stored, time: float) -> None:
+        contents, salt = medium.contents, 0
+        if event.group_idx:  # Hybrid models repeat a hash in each cache group, where it is another block.
+            self.grouped, salt = True, event.group_idx * _GROUP_SALT
+        if event.block_size and event.block_size > medium.announced_tokens:
+            medium.announced_tokens = event.block_size
+        keys = [] if medium.store_only else self.sample.keys(event.block_hashes, salt)
+        if medium is self.device:
+            if event.kv_cache_spec_kind != self.kind and self.keeps_whole_contexts:
+                self.kind = event.kv_cache_spec_kind or self.kind
+            if self._chunk_length.wants_stores and not salt:
+                self._chunk_length.device_stored(event)
+            if event.parent_block_hash is None and keys and contents.holds_all(keys):
+                if not self.announces_hits:
+                    contents.store_doubtfully(keys)
+                    contents.changes.announced_again += len(event.block_hashes)
+                return
+            if event.parent_block_hash is None and not keys and self.announces_hits:
+                return
+        elif not medium.entry_tokens and not salt:
+            self._learn_entry_length(medium, event)
+        contents.changes.stored += len(event.block_hashes)
+        contents.store(keys, time)
+
+    def _learn_entry_length(self, medium: Medium, event: Stored) -> None:
+        """vLLM's offload events give a length of 0. Events that give none are taken to count the device's blocks."""
+        if event.block_size == 0 and not self._chunk_length.blocks:
+            self._chunk_length.chunks_stored(event)
+        blocks = 1 if event.block_size is None else self._chunk_length.blocks
+        medium.announced_tokens = (blocks or 0) * self.device.entry_tokens
+
+    def _interrupt(self, event: Event) -> None:
+        if isinstance(event, Cleared):
+            # vLLM clears only its device. SGLang clears its host tier too, which it alone calls cpu_pinned.
+            for medium in (self.device, *(medium for key, medium in self.lower.items() if key[0] == "cpu_pinned")):
+                medium.begin(from_empty=True)
             return
-        if block_set is self.device:
-            stack.limit = None
-            stack.push_all(gone)
-            stack.remove_all(change.stored)
-        # The largest scale needs one capacity less than this. The extra is for a batch's evictions, which enter the
-        # stack before its returning blocks leave it.
-        stack.resize(min(room, SCALES[-1] * self.capacity) if self.capacity else room)
+        self._faults.malformed += 1
+        if not isinstance(event, Unreadable) or event.changed_blocks:
+            self._faults.gaps += 1
+            self.lose_events()
 
-    def _resident(self) -> int:
-        return len(self.device.blocks) + sum(len(block_set.blocks) for block_set in self.other_media.values())
+    def _settle(self, time: float, counted: bool) -> Iterator[None]:
+        """Work out what the events since the last call mean for the counts and the forecast."""
+        weight, changed = self.sample.weight, []
+        for medium in self.media:
+            changes = medium.contents.changes
+            if not (changes.stored or changes.removed or changes.announced_again):
+                continue
+            changed.append((medium, changes))
+            medium.contents.end_batch(weight)
+            medium.contents.recount(weight, stores_are_reliable=medium is not self.device or not self.announces_hits)
+            if counted:
+                medium.counters.stored += changes.stored
+                medium.counters.removed += changes.removed
+                self.undecided_stores += changes.announced_again
+                if changes.store_times:
+                    medium.counters.lived(changes.store_times, time, weight)
+        yield from settle_returns(self.totals, self.device, list(self.lower.values()), dict(changed), weight)
+        for medium, changes in changed:
+            self._check_belief(medium, changes.removed > 0)
 
-    def _clear(self) -> None:
-        """vLLM clears only its device. SGLang clears its host tier too, which it alone calls ``cpu_pinned``."""
-        self.evicted.clear()
-        for block_set in (
-            self.device,
-            *(block_set for key, block_set in self.other_media.items() if key[0] == "cpu_pinned"),
-        ):
-            block_set.clear()
-            self.recover(block_set.tier)
+    def _check_belief(self, medium: Medium, removed: bool) -> None:
+        """Stop believing a medium that seems to hold more than it can."""
+        contents, capacity, device = medium.contents, medium.capacity, self.device
+        medium.has_removed |= removed
+        if medium is device:
+            if capacity and contents.seen > capacity and contents.has_doubtful_copies:
+                self.decide_repeated_stores(are_hits=True)
+        elif medium.store_only and removed:
+            medium.store_only = False
+            medium.begin(from_empty=False)
+        elif not (medium.has_removed or medium.store_only):
+            is_bounded = medium.tier == "host" and self.layout.own_host_tier
+            if not capacity and not is_bounded and (device.capacity or device.has_removed):
+                capacity = round(_MAX_TIMES_THE_DEVICE * device.size / (self.blocks_in_entry(medium) or 1))
+            if capacity and contents.seen > capacity:
+                medium.store_only = True
+                medium.begin(from_empty=False)
 
-    def _begin_run(self) -> None:
-        self.overflowed = False
-        self.run.begin(had_disk="disk" in self.tier_counters)
+    def blocks_in_entry(self, medium: Medium) -> float | None:
+        """How many of the device's blocks make one of the medium's entries, if that is known."""
+        if medium is self.device or not self.device.entry_tokens:
+            return 1
+        return medium.entry_tokens / self.device.entry_tokens or None
 
-    def _note_gap(self) -> None:
-        self._forget()
-        self.gaps += 1
-        self.run.epoch += 1
+    def _keep_to_the_limit(self) -> Iterator[None]:
+        """Thin the sample when the blocks outgrow the limit, and at once by as much as a full cache will need."""
+        while max(len(self), (self.device.capacity or 0) // self.sample.weight) > self.max_blocks:
+            needed = _blocks_needed(self.media)
+            weight = 2 * self.sample.weight
+            while needed > weight * self.max_blocks:
+                weight *= 2
+            sample = HashSample(weight)
+            for medium in self.media:
+                yield from medium.contents.thin(sample)
+            self.sample = sample
 
-    def _forget(self) -> None:
-        """Drop all blocks, since any of them may have been removed by an event that we did not see."""
-        self.run.forget()
-        self.evicted.clear()
-        for block_set in (self.device, *self.other_media.values()):
-            block_set.clear()
+
+def _blocks_needed(media: Sequence[Medium]) -> int:
+    return sum(medium.size * (SCALES[-1] if medium.tier in ("device", "host") else 1) for medium in media)

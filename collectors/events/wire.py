@@ -6,11 +6,12 @@ their bytes, and no error from here quotes any of a message.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta, Raw, Struct
+
+from ...forecast.sampling import SLICE
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 MAX_EVENTS = 2**18
@@ -37,6 +38,7 @@ class Stored(Struct, tag="BlockStored", gc=False):
     group_idx: int | None = None
     locality: _Word | None = None
     ownership: _Word | None = None
+    kv_cache_spec_kind: _Word | None = None
 
 
 class Removed(Struct, tag="BlockRemoved", gc=False):
@@ -71,6 +73,7 @@ class _StoredArray(Struct, tag="BlockStored", array_like=True, gc=False):
     skipped_lora_name_or_salt: Raw = Raw()
     skipped_extra_keys: Raw = Raw()
     group_idx: int | None = None
+    kv_cache_spec_kind: _Word | None = None
 
 
 class _RemovedArray(Struct, tag="BlockRemoved", array_like=True, gc=False):
@@ -108,8 +111,7 @@ class _WireBatch(Struct, array_like=True):
 Event = Stored | Removed | Cleared | Unreadable
 
 _ERRORS = (msgspec.DecodeError, ValueError, RecursionError)
-_AT_A_TIME = 256
-_place = attrgetter("medium", "group_idx", "locality", "ownership")
+_WITH_BLOCKS = (Stored, Removed)
 _ARRAY_MARKS = frozenset((*range(0x90, 0xA0), 0xDC, 0xDD))
 _KNOWN = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
 _batch = msgspec.msgpack.Decoder(_WireBatch).decode
@@ -126,22 +128,20 @@ class Message(NamedTuple):
     raw_events: list[Raw]
 
     def events(self) -> Iterator[Event]:
-        """The events, decoded a few at a time. Those of an unknown type are left out."""
-        hashes = 0
-        for start in range(0, len(self.raw_events), _AT_A_TIME):
-            events: list[Event] = []
-            removals: Removed | None = None
-            for event in map(_event, self.raw_events[start : start + _AT_A_TIME]):
-                if isinstance(event, (Stored, Removed)) and (hashes := hashes + len(event.block_hashes)) > MAX_HASHES:
-                    yield from (*events, Unreadable(changed_blocks=True))
+        """The events, decoded one at a time. A long one comes in pieces, and one of an unknown type is left out."""
+        all_hashes = 0
+        for event in map(_event, self.raw_events):
+            if isinstance(event, _WITH_BLOCKS):
+                hashes = event.block_hashes
+                if (all_hashes := all_hashes + len(hashes)) > MAX_HASHES:
+                    yield Unreadable(changed_blocks=True)
                     return
-                # vLLM sends an event for each block that it removes; consecutive ones are merged for speed.
-                if removals is not None and isinstance(event, Removed) and _place(event) == _place(removals):
-                    removals.block_hashes += event.block_hashes
-                elif event is not None:
-                    events.append(event)
-                    removals = event if isinstance(event, Removed) else None
-            yield from events
+                if len(hashes) > SLICE:
+                    for start in range(0, len(hashes), SLICE):
+                        yield msgspec.structs.replace(event, block_hashes=hashes[start : start + SLICE])
+                    continue
+            if event is not None:
+                yield event
 
 
 def decode_message(frames: Sequence[bytes]) -> Message:
@@ -171,7 +171,8 @@ def _event(raw: Raw) -> Event | None:
         return Unreadable(changed_blocks=True) if typed.type in _KNOWN else None
     match event:
         case _StoredArray():
-            return Stored(event.block_hashes, event.parent_block_hash, event.block_size, event.medium, event.group_idx)
+            fields = event.block_hashes, event.parent_block_hash, event.block_size, event.medium, event.group_idx
+            return Stored(*fields, kv_cache_spec_kind=event.kv_cache_spec_kind)
         case _RemovedArray():
             return Removed(event.block_hashes, event.medium, event.group_idx)
     return Cleared()

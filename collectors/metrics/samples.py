@@ -68,7 +68,7 @@ def collect_cache(snapshot: Snapshot) -> Iterator[Sample]:
         report, identity = source.report, source.identity
         for row in SOURCE_ROWS:
             for key, value in find(report, row.path):
-                labels = _keyed(row.key, key) if row.key else row.labels
+                labels = _keyed(row.labels, row.key, key) if row.key else row.labels
                 if row.metric.type == "histogram":
                     yield from _histogram(row.metric, identity, labels, value)
                 else:
@@ -109,8 +109,8 @@ def collect_gpus(snapshot: Snapshot) -> Iterator[Sample]:
 
 
 @lru_cache(maxsize=256)
-def _keyed(name: str, value: str) -> Labels:
-    return Labels(**{name: value})
+def _keyed(labels: Labels, name: str, value: str) -> Labels:
+    return Labels(**labels.pairs, **{name: value})
 
 
 @lru_cache(maxsize=256)

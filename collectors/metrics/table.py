@@ -100,6 +100,8 @@ EVENT_BATCHES = metric("kvgauge_event_batches_total", "Batches of KV events take
 EVENTS_MALFORMED = metric("kvgauge_events_malformed_total", "KV event messages and events skipped as unreadable.")
 EVENT_GAPS = metric("kvgauge_event_gaps_total", "Times that KV events were lost, and the tracked blocks dropped.")
 EVENT_BLOCKS = metric("kvgauge_event_tracked_blocks", "Cached and evicted blocks held, against --events.max-blocks.")
+EVENT_SAMPLE = metric("kvgauge_event_sample_ratio", "The share of blocks that is tracked; of several ranks, the least.")
+EVENT_RANKS = metric("kvgauge_event_ranks", "Ranks whose KV events are in this state. A known one has every figure.")
 COLLECTOR_SUCCESS = metric("kvgauge_scrape_collector_success", "1 if the collector worked in this scrape, else 0.")
 COLLECTOR_DURATION = metric("kvgauge_scrape_collector_duration_seconds", "Time that the collector took in this scrape.")
 
@@ -115,7 +117,8 @@ EXPORTER_METRICS = {
     REPORTS_ACCEPTED: (),
     REPORTS_PARTIAL: (),
     REPORTS_REFUSED: ("reason",),
-    **dict.fromkeys((EVENT_BATCHES, EVENTS_MALFORMED, EVENT_GAPS, EVENT_BLOCKS), ("source",)),
+    **dict.fromkeys((EVENT_BATCHES, EVENTS_MALFORMED, EVENT_GAPS, EVENT_BLOCKS, EVENT_SAMPLE), ("source",)),
+    EVENT_RANKS: ("source", "state"),
     COLLECTOR_SUCCESS: ("collector",),
     COLLECTOR_DURATION: ("collector",),
 }

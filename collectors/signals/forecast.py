@@ -1,8 +1,9 @@
 """The forecast signal: what a cache of another size would have hit."""
 
+from ...reports.tiers import TIERS
 from ...reports.types import Report
 from ..figures import hit_ratios, value, values
-from ..rows import row
+from ..rows import labelled_rows, row
 from ..signal import Finding, Signal
 from ..wording import percent
 
@@ -12,6 +13,11 @@ _ROWS = (
         "forecast.query_tokens"),
     row("kvcache_forecast_hit_tokens_total", "Prompt tokens that would have hit in a cache this many times as large.",
         "forecast.hit_tokens.*", "scale"),
+    *labelled_rows("kvcache_forecast_tier_hit_tokens_total",
+        "Prompt tokens that would have hit if this tier alone were this many times as large.", "tier", "scale",
+        **{tier: f"forecast.tier_hit_tokens.{tier}.*" for tier in TIERS}),
+    row("kvcache_forecast_actual_hit_tokens_total", "Prompt tokens that really hit while the forecast was tracking.",
+        "forecast.actual_hit_tokens"),
 )
 # fmt: on
 
@@ -25,12 +31,29 @@ def _describe(report: Report) -> Finding:
     first, *others = larger
     text = f"Of the {queries:,.0f} prompt tokens tracked, a cache {first:g} times as large would have served "
     text += percent(ratios[first])
-    # The real hit ratio is comparable only if it covers the same tokens.
-    if queries == value(report, "prefix_cache.query_tokens") and (real := hit_ratios(report)):
-        text += f", against {percent(sum(real.values()))} now"
+    if (real := _real_hit_ratio(report, queries)) is not None:
+        text += f", against {percent(real)} now"
     if others:
         text += f" ({', '.join(f'{scale:g} times: {percent(ratios[scale])}' for scale in others)})"
-    return Finding(ratios.get(2), text + ".")
+    text += "."
+
+    # A forecast from KV events enlarges only the device, and so has no separate figure for it.
+    doubled = values(report, "forecast.tier_hit_tokens.*.2")
+    device = doubled["device"] / queries if "device" in doubled else ratios.get(2)
+    lower = [f"twice the {tier} {percent(doubled[tier] / queries)}" for tier in TIERS[1:] if tier in doubled]
+    if lower and device is not None:
+        text += f" One tier alone: twice the device {percent(device)}, {', '.join(lower)}."
+    if value(report, "schedule.waiting_seqs") or value(report, "schedule.preemptions"):
+        text += " Requests queue or have been preempted, so the forecast is likely low."
+    return Finding(ratios.get(2), text)
+
+
+def _real_hit_ratio(report: Report, queries: float) -> float | None:
+    """The hit ratio of the very tokens that the forecast covers."""
+    if (hits := value(report, "forecast.actual_hit_tokens")) is not None:
+        return hits / queries
+    by_tier = hit_ratios(report)
+    return sum(by_tier.values()) if by_tier and queries == value(report, "prefix_cache.query_tokens") else None
 
 
 SIGNAL = Signal(

@@ -91,13 +91,14 @@ class PageStore:
         if self.closed:
             raise CacheError("the engine is closed: create a new one")
 
-    def reusable_slots(self, scale: float) -> int:
-        """How many pages could hold prefixes at a lookup, if every tier were ``scale`` times as large.
+    def reusable_slots(self, scale: float, only: Tier | None) -> int:
+        """How many pages could hold prefixes at a lookup, if all tiers or ``only`` one were ``scale`` times as large.
 
         The spare slots are empty then, and so is the slot of the previous request's tail.
         """
-        spare = sum(self.placement.spare_slots(tier, self.chunk_pages, scale) for tier in MEMORY_TIERS)
-        return int(scale * self.tiers.total_slots) - spare - 1
+        scales = {tier: scale if only in (None, tier) else 1 for tier in self.tiers.backends}
+        spare = sum(self.placement.spare_slots(tier, self.chunk_pages, scales[tier]) for tier in MEMORY_TIERS)
+        return int(sum(scales[tier] * backend.slots for tier, backend in self.tiers.backends.items())) - spare - 1
 
     def new_page(self, group: int, index: int, after: KVPage | None) -> KVPage:
         """An open page with one user. It goes to the host if the device is full of tails and protected pages."""

@@ -40,7 +40,8 @@ class PrefixLookup:
         self.prompt_caches = LoadedPromptCaches(store.layout, store.counters)
         self.forecast: HitForecast | None = None
         if not store.layout.sliding:
-            self.forecast = HitForecast(store.counters, store.layout.block_tokens, store.reusable_slots)
+            tiers = [tier for tier, backend in store.tiers.backends.items() if backend.slots]
+            self.forecast = HitForecast(store.counters, store.layout.block_tokens, tiers, store.reusable_slots)
             restored = sorted(store.catalog.pages, key=lambda page: -page.last_used)
             self.forecast.used([page.key for page in restored if page.key])
 

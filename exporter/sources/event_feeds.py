@@ -3,14 +3,23 @@
 import asyncio
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ...collectors.metrics.samples import Sample
-from ...collectors.metrics.table import EVENT_BATCHES, EVENT_BLOCKS, EVENT_GAPS, EVENTS_MALFORMED
+from ...collectors.metrics.table import (
+    EVENT_BATCHES,
+    EVENT_BLOCKS,
+    EVENT_GAPS,
+    EVENT_RANKS,
+    EVENT_SAMPLE,
+    EVENTS_MALFORMED,
+)
 from ...collectors.rows import NO_LABELS, Labels
 from ...collectors.snapshot import Snapshot
+from .turns import Turns
 
 # The tracker and ZeroMQ are imported when first used, so that a sidecar without events never loads them.
 if TYPE_CHECKING:
@@ -42,6 +51,7 @@ class EventFeeds:
         max_blocks: int,
     ) -> None:
         self._max_blocks = max_blocks
+        self._turns = Turns()
         self._tasks: list[asyncio.Task[None]] = []
         self._feeds: dict[str, _Feed] = {}
         for endpoints, bind in ((connects, False), (binds, True)):
@@ -87,16 +97,19 @@ class EventFeeds:
     def collect(self, _: Snapshot) -> Iterator[Sample]:
         for name, feed in self._feeds.items():
             subscribers = [subscriber for subscriber in list(feed.subscribers.values()) if subscriber]
-            trackers = [replica.tracker for replica in list(feed.replicas.values())]
+            replicas = list(feed.replicas.values())
             totals = {
                 EVENT_BATCHES: sum(subscriber.batches for subscriber in subscribers),
                 EVENTS_MALFORMED: sum(each.malformed for each in subscribers)
-                + sum(each.malformed for each in trackers),
-                EVENT_GAPS: sum(tracker.gaps for tracker in trackers),
-                EVENT_BLOCKS: sum(map(len, trackers)),
+                + sum(each.faults.malformed for each in replicas),
+                EVENT_GAPS: sum(each.faults.gaps for each in replicas),
+                EVENT_BLOCKS: sum(len(each.run.tracker) for each in replicas),
+                EVENT_SAMPLE: min(1 / each.run.tracker.sample.weight for each in replicas),
             }
             for metric, total in totals.items():
                 yield Sample(metric, Labels(source=name), NO_LABELS, total)
+            for state, ranks in Counter(each.run.state for each in replicas).items():
+                yield Sample(EVENT_RANKS, Labels(source=name), Labels(state=state), ranks)
 
     def _replica(self, feed: _Feed, rank: int) -> "Replica":
         from ...collectors.events.replica import Replica
@@ -105,7 +118,7 @@ class EventFeeds:
             feed.replicas[rank] = Replica(self._max_blocks)
             replicas = [replica for each in self._feeds.values() for replica in each.replicas.values()]
             for replica in replicas:
-                replica.tracker.max_blocks = self._max_blocks // len(replicas)
+                replica.run.tracker.max_blocks = self._max_blocks // len(replicas)
         return feed.replicas[rank]
 
     def _subscribe(self, feed: _Feed, rank: int, endpoint: str, bind: bool, replay: str | None) -> "Subscriber":
@@ -116,7 +129,7 @@ class EventFeeds:
             replica.can_replay = replay is not None
             return replica
 
-        feed.subscribers[rank] = subscriber = Subscriber(endpoint, bind, replay, replica_of)
+        feed.subscribers[rank] = subscriber = Subscriber(endpoint, bind, replay, replica_of, self._turns)
         return subscriber
 
     def _follow_rank(self, feed: _Feed, rank: int) -> None:

@@ -11,15 +11,18 @@ import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
 from ...collectors.events.replica import Replica
+from ...collectors.events.run import PublisherRun
 from ...collectors.events.wire import END_OF_REPLAY, MAX_MESSAGE_BYTES, MalformedError, Message, decode_message
 from ...common.log_throttle import LogThrottle
+from .turns import Turns
 
-QUEUED_MESSAGES = 256
+# ZeroMQ can limit a queue only by its number of messages, so ours is as short as can be. A backlog waits in the
+# kernel's buffer, which is limited in bytes, and then at the publisher, which keeps those batches for replay anyway.
+QUEUED_MESSAGES = 1
+KERNEL_BUFFER_BYTES = 256 * 1024
 REPLAY_TIMEOUT = 2.0
 QUIET = 5.0
 MAX_RETRY_WAIT = 300.0
-# The longest that events keep the event loop to themselves.
-TIME_SLICE = 0.002
 
 log = logging.getLogger("kvgauge.events")
 
@@ -36,7 +39,9 @@ class Subscriber:
         bind: bool,
         replay: str | None,
         replica_of: Callable[[int | None], Replica],
+        turns: Turns,
     ) -> None:
+        self._turns = turns
         self._endpoint = endpoint
         self._bind = bind
         self._replay_endpoint = replay
@@ -45,7 +50,6 @@ class Subscriber:
         self._throttle = LogThrottle(log)
         self._last_live: dict[Replica, int] = {}
         self._peers = 0
-        self._rested = time.monotonic()
         self._retry_at: float | None = None
         self._retry_wait = QUIET
         self.batches = 0
@@ -55,6 +59,7 @@ class Subscriber:
     def _socket(self, kind: int, endpoint: str) -> zmq.Socket[bytes]:
         socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
         socket.linger, socket.rcvhwm, socket.maxmsgsize = 0, QUEUED_MESSAGES, MAX_MESSAGE_BYTES
+        socket.rcvbuf = KERNEL_BUFFER_BYTES
         socket.ipv6 = "[" in endpoint
         return socket
 
@@ -84,7 +89,7 @@ class Subscriber:
                 raise
             except Exception as error:  # Only the kind of error is logged: its text could quote a message.
                 self._throttle.warning("fault", "following %s failed with %s", self._endpoint, type(error).__name__)
-                self._replica.tracker.rewind()
+                self._replica.start_over()
                 await asyncio.sleep(1)
 
     async def _follow(self) -> None:
@@ -97,7 +102,6 @@ class Subscriber:
                 heard = True
                 await self._take_live(frames)
                 await self._retry_if_due()
-                await self._rest()
             await self._retry_if_due()
             if not ready and not self._peers and not self._bind:
                 # ZeroMQ does not reconnect to a peer that broke the limit on a message's size.
@@ -130,50 +134,46 @@ class Subscriber:
 
     async def _take_live(self, frames: list[bytes]) -> None:
         if (message := self._decode(frames)) is None:
+            await self._turns.run()
             return
-        replica, tracker = self._replica, self._replica.tracker
+        replica, run = self._replica, self._replica.run
         last_live, self._last_live[replica] = self._last_live.get(replica, -1), message.sequence
         # A number that was seen before is either a batch that the replay brought first, or one of a new run.
         # Only the second can go backwards on the live socket, or be newer than the last batch taken.
-        taken = tracker.run.next_sequence is not None and message.sequence < tracker.run.next_sequence
-        if taken and (message.sequence < last_live or message.time > tracker.run.last_batch_time):
+        if run.has_taken(message) and (message.sequence < last_live or message.time > run.last_batch_time):
             self._restart()
-        if message.sequence > (tracker.run.next_sequence or 0):
+        if message.sequence > (replica.run.next_sequence or 0):
             await self._catch_up()
-        await self._apply(replica, message)
+        if replica.run.has_taken(message):
+            await self._turns.run(replica.run.seen_live(message))
+        else:
+            await self._apply(replica, message)
 
     def _restart(self) -> None:
         log.info("the upstream behind %s has restarted", self._endpoint)
-        self._replica.tracker.restart()
+        self._replica.restart()
 
-    async def _apply(self, replica: Replica, message: Message, history: bool = False) -> None:
-        tracker = replica.tracker
-        if tracker.run.next_sequence is not None and message.sequence < tracker.run.next_sequence:
+    async def _apply(self, replica: Replica, message: Message) -> None:
+        if replica.run.has_taken(message):
+            await self._turns.run()
             return
-        gaps = tracker.gaps
-        for _ in tracker.apply(message, history):
-            await self._rest()
+        gaps = replica.faults.gaps
+        await self._turns.run(replica.run.apply(message))
         self.batches += 1
-        if tracker.gaps > gaps:
-            fate = "passed --events.max-blocks" if tracker.overflowed else "were lost"
-            self._throttle.warning(fate, "events from %s %s, so residency is absent for now", self._endpoint, fate)
-
-    async def _rest(self) -> None:
-        if time.monotonic() - self._rested >= TIME_SLICE:
-            await asyncio.sleep(0)
-            self._rested = time.monotonic()
+        if replica.faults.gaps > gaps:
+            self._throttle.warning("gap", "events from %s were lost, so residency is absent for now", self._endpoint)
 
     async def _retry_if_due(self) -> None:
         if self._retry_at is not None and time.monotonic() >= self._retry_at:
             self._retry_at = None
-            if self._replica.tracker.run.next_sequence is None or not self._replica.tracker.run.knows("device"):
+            if self._replica.run.next_sequence is None or not self._replica.run.tracker.device.contents.from_empty:
                 await self._catch_up(rebuild=True)
 
     async def _catch_up(self, rebuild: bool = False) -> None:
         """Replay what was missed. With ``rebuild``, replay everything, if the upstream still has its first batch."""
         if self._replay_endpoint is None:
             return
-        touched: set[Replica] = set()
+        touched: set[PublisherRun] = set()
         try:
             while await self._replay_once(rebuild, touched):
                 rebuild = False
@@ -183,35 +183,39 @@ class Subscriber:
             self._retry_at = time.monotonic() + self._retry_wait
             self._retry_wait = min(self._retry_wait * 2, MAX_RETRY_WAIT)
         finally:
-            for replica in touched:
-                replica.catching_up = False
+            for run in touched:
+                run.catching_up = False
 
-    async def _replay_once(self, rebuild: bool, touched: set[Replica]) -> bool:
+    async def _replay_once(self, rebuild: bool, touched: set[PublisherRun]) -> bool:
         """Make one replay request, and return whether another is needed.
 
         The request includes the last batch that was taken. If that comes back different, the upstream has restarted.
+        The upstream drops the replies that are not read fast enough, and the end marker may be among them.
         """
-        position = self._replica.tracker.run.next_sequence
-        first = True
-        async with contextlib.aclosing(self._replayed(0 if rebuild or not position else position - 1)) as messages:
-            async for message in messages:
-                replica, tracker = self._replica, self._replica.tracker
-                if first and rebuild and tracker.run.next_sequence is not None:
-                    if message.sequence > tracker.run.first_needed_batch:
-                        return False
-                    tracker.rewind()
-                if message.sequence + 1 == tracker.run.next_sequence and message.time != tracker.run.last_batch_time:
-                    self._restart()
-                    return True
-                replay_has_advanced = not first and tracker.run.next_sequence != position
-                if tracker.run.next_sequence is None:
-                    replica.catching_up = True
-                    touched.add(replica)
-                elif message.sequence > tracker.run.next_sequence and replay_has_advanced:
-                    return True  # The upstream drops replies that are not read fast enough.
-                first = False
-                await self._apply(replica, message, replica.catching_up)
-                await self._rest()
+        position, batches = self._replica.run.next_sequence, self.batches
+        start = 0 if rebuild or not position else position - 1
+        try:
+            async with contextlib.aclosing(self._replayed(start)) as messages:
+                async for message in messages:
+                    replica = self._replica
+                    if rebuild and replica.run.next_sequence is not None:
+                        if message.sequence > replica.run.first_needed_batch:
+                            return False
+                        replica.start_over()
+                    rebuild, run = False, replica.run
+                    if message.sequence + 1 == run.next_sequence and message.time != run.last_batch_time:
+                        self._restart()
+                        return True
+                    if run.next_sequence is None:
+                        run.catching_up = True
+                        touched.add(run)
+                    elif message.sequence > run.next_sequence and self.batches > batches:
+                        return True
+                    await self._apply(replica, message)
+        except TimeoutError:
+            if self.batches == batches:
+                raise
+            return True
         return False
 
     async def _replayed(self, start: int) -> AsyncGenerator[Message]:
@@ -229,7 +233,7 @@ class Subscriber:
                 elif message := self._decode(frames):
                     yield message
                 else:
-                    await self._rest()
+                    await self._turns.run()
 
 
 def _receive(socket: zmq.Socket[bytes]) -> list[bytes] | None:

@@ -102,7 +102,7 @@ upstreams: []
 #    tokenSecret: {name: my-secret, key: token}
 #    caSecret: {name: my-secret, key: ca.crt}
 
-# KV events of one upstream, over loopback. Give the upstream the argument --kv-events-config=$(KV_EVENTS_CONFIG).
+# KV events of one upstream. Give the upstream the argument --kv-events-config=$(KV_EVENTS_CONFIG).
 events:
   # The upstream's name. Empty: no events.
   upstream: ""
@@ -111,6 +111,12 @@ events:
   # Each data-parallel rank uses these plus its rank.
   port: 5557
   replayPort: 5657
+  # false: the events stay on loopback, and the sidecar is their only subscriber. true: the engine offers them on the
+  # pod's address, so that a cache-aware router can subscribe too. They contain prompts: see networkPolicy.eventsFrom.
+  shared: false
+  # The number of data-parallel ranks, for the ports that networkPolicy opens when the events are shared.
+  ranks: 1
+  # Past this many blocks, the sidecar tracks a sample of them. The default serves a cache of any size.
   maxBlocks: 1000000
 
 # Three ways to be scraped; take one. The annotations are prometheus.io/scrape and its kin.
@@ -141,9 +147,11 @@ dashboards:
   labels: {grafana_dashboard: "1"}
   annotations: {}
 
-# Closes every port of the pod but the sidecar's and engine.ports.
+# Closes every port of the pod but the sidecar's, engine.ports, and those of shared events.
 networkPolicy:
   enabled: false
   # NetworkPolicy peers. Empty: anyone.
   metricsFrom: []
   engineFrom: []
+  # Who may subscribe to shared events. They contain prompts, so this may not be empty.
+  eventsFrom: []

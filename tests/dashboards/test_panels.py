@@ -178,6 +178,44 @@ def test_sizes_are_compared_over_the_same_sources(expect):
     expect(without, {"capacity/Hit ratio now": 0.99})
 
 
+def test_a_size_that_joined_late_is_left_out_until_it_covers_the_time_shown(expect):
+    lookups, late = "0+100x20", "_x17 1700+90x3"
+    fleet = pod(
+        "a",
+        forecast_query_tokens_total=lookups,
+        forecast_hit_tokens_total__2="0+60x20",
+        forecast_hit_tokens_total__8=late,
+    )
+    expect(fleet, {"capacity/At twice": {'scale="2"': 0.6}, "capacity/At 8 times": None})
+
+
+def test_twice_the_device_stands_beside_twice_the_host_for_the_sources_with_both(expect):
+    def source(name, now, twice, **tiers):
+        rates = {"query_tokens_total": 100, "actual_hit_tokens_total": now, "hit_tokens_total__2": twice}
+        series = pod(name, **{f"forecast_{metric}": f"0+{rate}x20" for metric, rate in rates.items()})
+        [labelled] = [each for each in series if "forecast_hit" in each]
+        for tier, rate in tiers.items():
+            series[labelled.replace("hit_tokens_total{", f'tier_hit_tokens_total{{tier="{tier}", ')] = f"0+{rate}x20"
+        return series
+
+    # The scales of our own engine multiply all of its tiers.
+    fleet = source("vllm", 20, 40, host=50) | source("ours", 40, 99, device=50, host=70) | source("no-host", 1, 2)
+    ratios = {"With a host tier, now": 0.3, "Twice the device": 0.45, "Twice the host": 0.6}
+    expect(fleet, {f"capacity/{title}": share for title, share in ratios.items()})
+    expect(source("no-host", 1, 2), {f"capacity/{title}": None for title in ratios})
+
+
+def test_a_forecast_is_likely_low_where_requests_queue_or_are_preempted(expect):
+    def source(name, waiting="0x20", preemptions="7x20", lookups="0+100x20"):
+        series = pod(name, sequences=waiting, preemptions_total=preemptions, forecast_query_tokens_total=lookups)
+        return {each.replace("sequences{", 'sequences{state="waiting", '): values for each, values in series.items()}
+
+    calm = source("calm") | source("no-forecast", waiting="9x20", lookups="_x20")
+    busy = source("queued", waiting="0x18 3 0") | source("preempted", preemptions="0+1x20")
+    expect(calm, {"capacity/Forecasts likely low": 0})
+    expect(calm | busy, {"capacity/Forecasts likely low": 2})
+
+
 def test_a_cache_that_removes_nothing_has_no_lifetime(expect):
     def buckets(step):
         name = "kvcache_tier_block_lifetime_seconds_bucket"

@@ -71,7 +71,7 @@ def events(data):
     for sequence, idle in enumerate(IDLE_VLLM):
         history.sources(idle, {}, 1.0, replica.join)
         try:
-            list(replica.tracker.apply(decode_message([b"", sequence.to_bytes(8), data])))
+            list(replica.run.apply(decode_message([b"", sequence.to_bytes(8), data])))
         except MalformedError:
             return False
     return show(history.sources(IDLE_VLLM[-1], {}, 1.0, replica.join))

@@ -134,6 +134,20 @@ def test_events_meet_on_loopback_and_get_their_memory(engine):
     assert [sidecar["resources"][kind]["memory"] for kind in ("requests", "limits")] == ["255Mi", "447Mi"]
 
 
+def test_shared_events_are_bound_by_the_engine_and_open_only_to_the_router():
+    router = [{"podSelector": {"matchLabels": {"app": "router"}}}]
+    values = EXAMPLE_VALUES["vllm"] | {"events": {"upstream": "vllm", "shared": True, "ranks": 2}}
+    objects = render(values | {"networkPolicy": {"enabled": True, "eventsFrom": router}})
+    template = pod_template(objects)
+    [flag] = [each for each in expand(container(template, "engine"))[0] if each.startswith("--kv-events-config=")]
+    config = json.loads(flag.partition("=")[2])
+    assert (config["endpoint"], config["replay_endpoint"]) == ("tcp://*:5557", "tcp://127.0.0.1:5657")
+    assert "--events=vllm=tcp://127.0.0.1:5557" in container(template, "kvgauge")["args"]
+    [policy] = objects["NetworkPolicy"]
+    ports = [{"port": port, "protocol": "TCP"} for port in (5557, 5558)]
+    assert policy["spec"]["ingress"][-1] == {"ports": ports, "from": router}
+
+
 def test_with_tls_the_probes_and_every_way_of_scraping_use_https():
     tls = {"sidecar": {"webConfig": {"secretName": "web", "tls": True}, "shutdownWaitSeconds": 5}}
     template = pod_template(render(tls | {"scrapeAnnotations": {"enabled": True}}))

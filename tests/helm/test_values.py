@@ -74,6 +74,11 @@ def test_a_misspelt_key_is_refused_by_name(path):
         (ENGINE | {"upstreams": [UPSTREAM], "push": {"expect": ["a"]}}, "take it out of push.expect"),
         (ENGINE | {"upstreams": [UPSTREAM], "events": {"upstream": "b"}}, "no upstream has that name"),
         (ENGINE | {"upstreams": [UPSTREAM], "events": {"upstream": "a"}}, "add --kv-events-config"),
+        (
+            EXAMPLE_VALUES["vllm"]
+            | {"events": {"upstream": "vllm", "shared": True}, "networkPolicy": {"enabled": True}},
+            "name your router in networkPolicy.eventsFrom",
+        ),
     ],
 )
 def test_values_that_cannot_work_are_refused_with_the_cause(values, message):

@@ -1,18 +1,29 @@
 """An engine's side of KV events: real ZeroMQ sockets on loopback."""
 
 import base64
+import gzip
 import json
 import threading
 
 import msgspec
 import zmq
 
+from tests.support.tools import ROOT
 from tests.support.upstream import CAPTURES
+
+RECORDINGS = ROOT / "tests/fixtures/recordings"
 
 
 def recorded(folder):
     lines = (CAPTURES / folder / "kv-events.jsonl").read_text().splitlines()
     return [[base64.b64decode(frame) for frame in json.loads(line)["frames"]] for line in lines]
+
+
+def recording(name):
+    """A recording's pages and batches, in the order in which they arrived. A page is text, and a batch is frames."""
+    with gzip.open(RECORDINGS / f"{name}.jsonl.gz") as lines:
+        entries = [json.loads(line) for line in lines]
+    return [entry["page"] if "page" in entry else batch(entry["sequence"], *entry["events"]) for entry in entries]
 
 
 def stored(*hashes, medium="GPU", parent=None, size=16, **more):
@@ -48,6 +59,7 @@ class Publisher:
         self.replay = self._router.last_endpoint.decode()
         self.history = []
         self.answers = True
+        self.most_replies = None  # Past this many, replies to one request are dropped, as at a high-water mark.
         self._topic = replay_topic
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._serve_replays)
@@ -78,7 +90,7 @@ class Publisher:
                 continue
             client, _, start = self._router.recv_multipart()
             kept = [frames for frames in list(self.history) if len(frames) == 3 and frames[1] >= start]
-            for topic, *rest in [*kept, [b"", b"\xff" * 8, b""]] if self.answers else []:
+            for topic, *rest in [*kept, [b"", b"\xff" * 8, b""]][: self.most_replies] if self.answers else []:
                 self._router.send_multipart([client, b"", *[topic] * self._topic, *rest])
 
 

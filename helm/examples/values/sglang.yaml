@@ -19,7 +19,7 @@ engine:
 
 upstreams:
   - {name: sglang, url: "http://127.0.0.1:30000/metrics"}
-# With SGLang's usual page size a block is one token, so a large cache needs a larger maxBlocks.
+# With SGLang's usual page size a block is one token, so the sidecar samples them. That needs no setting.
 events: {upstream: sglang, engine: sglang}
 
 serviceMonitor: {enabled: true}

@@ -73,7 +73,7 @@ kvgauge.sidecar, kvgauge.volumes, kvgauge.engineEnv, kvgauge.podLabels and kvgau
 {{- end }}
 {{- with $values.events.upstream }}
 {{- $name := include "kvgauge.literal" . }}
-- {{ printf "--events.bind=%s=tcp://127.0.0.1:%d" $name (int $values.events.port) | toJson }}
+- {{ printf "--events%s=%s=tcp://127.0.0.1:%d" (ternary ".bind" "" (empty $values.events.shared)) $name (int $values.events.port) | toJson }}
 - {{ printf "--events.replay=%s=tcp://127.0.0.1:%d" $name (int $values.events.replayPort) | toJson }}
 - --events.max-blocks={{ int64 $values.events.maxBlocks }}
 {{- end }}
@@ -117,9 +117,9 @@ kvgauge.sidecar, kvgauge.volumes, kvgauge.engineEnv, kvgauge.podLabels and kvgau
   value: {{ include "kvgauge.source" . | include "kvgauge.literal" | toJson }}
 {{- with .Values.events }}
 {{- if .upstream }}
-{{- /* Events carry prompts. Given a wildcard address the engine would offer them to the whole cluster; given
+{{- /* Events carry prompts. Given a wildcard address the engine binds, and offers them to the whole cluster; given
 loopback it connects, and the sidecar binds. */}}
-{{- $config := dict "publisher" "zmq" "endpoint" (printf "tcp://127.0.0.1:%d" (int .port)) }}
+{{- $config := dict "publisher" "zmq" "endpoint" (printf "tcp://%s:%d" (ternary "127.0.0.1" "*" (empty .shared)) (int .port)) }}
 {{- $_ := set $config "replay_endpoint" (printf "tcp://127.0.0.1:%d" (int .replayPort)) }}
 {{- if eq .engine "vllm" }}{{ $_ := set $config "enable_kv_cache_events" true }}{{ end }}
 - name: KV_EVENTS_CONFIG

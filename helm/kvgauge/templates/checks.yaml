@@ -43,6 +43,9 @@
 {{- if and (ne $kind "None") (not (contains "KV_EVENTS_CONFIG" (toJson (list $values.engine.command $values.engine.args)))) }}
 {{- fail "the engine would send no events: add --kv-events-config=$(KV_EVENTS_CONFIG) to engine.args" }}
 {{- end }}
+{{- if and $values.events.shared $values.networkPolicy.enabled (not $values.networkPolicy.eventsFrom) }}
+{{- fail "shared events contain prompts, so networkPolicy will not open them to anyone: name your router in networkPolicy.eventsFrom" }}
+{{- end }}
 {{- $ports = concat $ports (list (list "events.port" $values.events.port) (list "events.replayPort" $values.events.replayPort)) }}
 {{- end }}
 {{- range $values.engine.ports }}

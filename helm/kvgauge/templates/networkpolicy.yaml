@@ -21,4 +21,11 @@ spec:
       from: {{- toYaml . | nindent 8 }}
       {{- end }}
     {{- end }}
+    {{- if and .Values.events.upstream .Values.events.shared }}
+    - ports:
+        {{- range until (int (.Values.events.ranks | default 1)) }}
+        - {port: {{ add $.Values.events.port . }}, protocol: TCP}
+        {{- end }}
+      from: {{- toYaml .Values.networkPolicy.eventsFrom | nindent 8 }}
+    {{- end }}
 {{- end }}

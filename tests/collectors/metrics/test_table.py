@@ -19,6 +19,7 @@ from kvgauge.reports import (
     ScheduleMetrics,
     TierReport,
 )
+from kvgauge.reports.tiers import TIERS
 from tests.support.reports import REPORT_TYPE, required
 from tests.support.web import Scrape
 
@@ -59,7 +60,8 @@ def measured(page):
 
 
 def test_every_report_field_has_a_row():
-    assert set(leaves(REPORT_TYPE)) == ROWS | NOT_SAMPLES
+    by_tier = {f"forecast.tier_hit_tokens.{tier}.*" for tier in TIERS}
+    assert set(leaves(REPORT_TYPE)) - {"forecast.tier_hit_tokens.*.*"} | by_tier == ROWS | NOT_SAMPLES
     assert {row["field"] for row in CONTRACT} == set(CacheResidencyReport.__struct_fields__)
     assert len({metric.name for metric in METRICS}) == len(METRICS)
 

@@ -43,6 +43,18 @@ def test_half_and_twice_the_size_are_forecast_within_one_point(shape, tmp_path):
     assert predicted == pytest.approx(real, abs=0.01)
 
 
+def test_one_tier_alone_at_twice_the_size_is_forecast_within_one_point(tmp_path):
+    forecast = run(1, (12, 24, 8), tmp_path / "now").forecast
+    larger = {"device": (24, 24, 8), "host": (12, 48, 8)}
+    reports = {tier: run(1, shape, tmp_path / tier).prefix_cache for tier, shape in larger.items()}
+    real = {tier: sum(report.hit_tokens.values()) / report.query_tokens for tier, report in reports.items()}
+    predicted = {tier: forecast.tier_hit_tokens[tier]["2"] / forecast.query_tokens for tier in real}
+    print(f"real {real}, forecast {predicted}")
+    assert real["device"] + 0.03 < real["host"]  # or one forecast would do for both
+    assert predicted == pytest.approx(real, abs=0.01)
+    assert list(forecast.tier_hit_tokens) == ["device", "host", "disk"]
+
+
 def test_adopted_blocks_are_in_the_forecast(tmp_path):
     for reused in (0, 20):
         with engine_for(tiny(), 4, 0, 8, tmp_path) as engine:

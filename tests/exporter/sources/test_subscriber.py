@@ -2,16 +2,21 @@
 
 import contextlib
 import itertools
+import random
+import signal
 import threading
 
+import msgspec
 import pytest
 import zmq
 
-from kvgauge.collectors.events.coalesce import SLICE
+from kvgauge.collectors.wording import percent
+from kvgauge.forecast.sampling import SLICE
 from tests.support.events import Publisher, batch, recorded, removed, stored, vllm_page
 from tests.support.processes import free_port, wait_for
 from tests.support.prometheus import lint
 from tests.support.sidecar import SidecarProcess
+from tests.support.simulated_engine import SimulatedEngine, chats
 from tests.support.tools import run
 from tests.support.upstream import FakeUpstream, copies
 
@@ -110,7 +115,7 @@ def test_a_late_start_and_a_gap_are_made_up_by_replay(replay_topic):
             publisher.history.append(batch(2, stored(4, 5)))
             publisher.send(batch(3, stored(6)))
             page = after(sidecar, 4)
-    assert (page.value(BLOCKS), page.value(STORED), page.value("kvgauge_event_gaps_total")) == (5, 6, 0)
+    assert (page.value(BLOCKS), page.value(STORED), page.value("kvgauge_event_gaps_total")) == (5, 3, 0)
 
 
 @pytest.mark.parametrize("replay", ["none", "too short", "silent"])
@@ -127,7 +132,7 @@ def test_a_gap_that_cannot_be_made_up_is_incomplete(replay):
             assert (page.value(BLOCKS), page.value(RESIDENT), page.reason("residency")) == (None, None, "incomplete")
             assert page.value("kvgauge_event_gaps_total") == 1
             advice = sidecar.get("/").text
-            assert ("--events.replay" in advice, "The forecast stands still" in advice) == (replay == "none", True)
+            assert ("--events.replay" in advice, page.reason("forecast")) == (replay == "none", "incomplete")
             if replay == "silent":
                 publisher.answers = True
                 sidecar.wait_until(lambda: sidecar.scrape().value(BLOCKS) == 3)
@@ -143,6 +148,49 @@ def test_a_restarted_engine_starts_empty_and_no_counter_falls(replay):
             publisher.send(batch(0, stored(7), time=5000))
             page = after(sidecar, 3)
     assert (page.value(BLOCKS), page.value(STORED)) == (1, 4)
+
+
+def test_a_replay_after_a_sidecar_restart_is_no_burst_and_the_forecast_keeps_its_baseline():
+    engine, prompts = SimulatedEngine(100), chats(random.Random(0), 50, 8)
+    with FakeUpstream() as upstream, Publisher() as publisher:
+        publisher.history += map(engine.serve, itertools.islice(prompts, 200))
+        upstream.routes["/metrics"], before = engine.page(), engine.truth.copy()
+        with following(upstream, publisher, replay=True) as sidecar:
+            page = after(sidecar, 200)
+            assert (page.value(BLOCKS), page.value(STORED), page.value(QUERIES)) == (100, 0, 0)
+            assert page.by("state", "kvgauge_event_ranks") == {"known": 1}
+            publisher.send(*map(engine.serve, itertools.islice(prompts, 100)))
+            upstream.routes["/metrics"], since = engine.page(), engine.truth - before
+            page, said = after(sidecar, 300), " ".join(run("doctor", sidecar.web).stdout.split())
+    assert (page.value(STORED), page.value(FORECAST, scale="2")) == (since["stored_blocks"], since["device", 2])
+    assert f"against {percent(since['hits'] / since['queries'])} now" in said
+
+
+def test_a_replay_that_loses_replies_and_its_end_is_asked_again():
+    with FakeUpstream(vllm_page()) as upstream, Publisher() as publisher:
+        publisher.history += [batch(number, stored(number)) for number in range(30)]
+        publisher.most_replies = 20
+        with following(upstream, publisher, replay=True) as sidecar:
+            sidecar.wait_until(lambda: sidecar.scrape().value(BLOCKS) == 30)
+            assert "does not answer" not in sidecar.log()
+
+
+def test_a_backlog_on_many_sockets_takes_little_memory():
+    ranks, batches, tokens = 16, 100, msgspec.Raw(msgspec.msgpack.encode(bytes(68 * 1024)))
+    with FakeUpstream(vllm_page(ranks=ranks)) as upstream, contextlib.ExitStack() as stack:
+        publishers = [stack.enter_context(Publisher()) for _ in range(ranks)]
+        flags = [f"--events=main={publisher.endpoint}" for publisher in publishers]
+        sidecar = stack.enter_context(SidecarProcess(f"--upstream=main={upstream.url}", *flags))
+        for publisher in publishers:
+            publisher.wait_for_subscriber()
+        sidecar.scrape()
+        before = sidecar.memory("VmHWM")
+        sidecar.process.send_signal(signal.SIGSTOP)
+        for rank, publisher in enumerate(publishers):
+            publisher.send(*(batch(number, stored(number, token_ids=tokens), rank=rank) for number in range(batches)))
+        sidecar.process.send_signal(signal.SIGCONT)
+        assert set(after(sidecar, ranks * batches).by("dp_rank", BLOCKS).values()) == {batches}
+        assert sidecar.memory("VmHWM") - before < 16 * 2**20  # Of the 106 MiB that were sent.
 
 
 def test_it_binds_for_an_engine_that_connects():
@@ -242,6 +290,8 @@ def test_scrapes_are_answered_during_a_flood_and_the_cap_holds():
     assert {page.value("kvcache_source_up") for page in pages} == {1}
     assert pages[0].value("kvgauge_event_batches_total") < pages[-1].value("kvgauge_event_batches_total")
     assert 1000 < max(page.value("kvgauge_event_tracked_blocks") for page in pages) <= 5000 + SLICE
+    assert pages[-1].value("kvgauge_event_sample_ratio") == 0.5
+    assert (pages[-1].value("kvgauge_event_gaps_total"), list(pages[-1].by("scale", FORECAST))) == (0, ["2", "4", "8"])
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,235 @@
+"""Benchmarks of following KV events, each on a real sidecar with the default flags.
+
+python -m benchmarks.events [speed] [sizes] [backlog]
+"""
+
+import contextlib
+import functools
+import itertools
+import random
+import signal
+import struct
+import threading
+import time
+
+import msgspec
+
+from benchmarks.support import main, table
+from kvgauge.collectors.events.wire import decode_message
+from tests.support.events import Publisher, batch, removed, stored, vllm_page
+from tests.support.processes import wait_for
+from tests.support.sidecar import SidecarProcess
+from tests.support.simulated_engine import BLOCK_TOKENS, SCALES, SimulatedEngine, chats
+from tests.support.upstream import FakeUpstream
+
+MIB = 2**20
+
+
+class Bench(contextlib.ExitStack):
+    """A sidecar that follows some ranks, while a thread probes it and notes the slowest answer."""
+
+    def __init__(self, page, ranks=1):
+        super().__init__()
+        self.upstream = self.enter_context(FakeUpstream(page))
+        self.publishers = [self.enter_context(Publisher()) for _ in range(ranks)]
+        flags = [f"--events=main={publisher.endpoint}" for publisher in self.publishers]
+        self.sidecar = self.enter_context(SidecarProcess(f"--upstream=main={self.upstream.url}", *flags))
+        for publisher in self.publishers:
+            publisher.wait_for_subscriber()
+        self.sidecar.scrape()
+        self.sent, self.slowest_probe, self._cpu_at_start = 0, 0, self.sidecar.cpu_seconds()
+
+    def probe(self):
+        done = threading.Event()
+
+        def ask():
+            while not done.wait(0.02):
+                began = time.monotonic()
+                assert self.sidecar.get("/-/healthy").status == 200
+                self.slowest_probe = max(self.slowest_probe, time.monotonic() - began)
+
+        thread = threading.Thread(target=ask)
+        thread.start()
+        self.callback(thread.join)
+        self.callback(done.set)
+
+    def send(self, messages, rank=0):
+        self.publishers[rank].send(*messages)
+        self.publishers[rank].history.clear()
+        self.sent += len(messages)
+
+    def catch_up(self):
+        """The page once all that was sent has been taken."""
+        wait_for(lambda: self.sidecar.scrape().value("kvgauge_event_batches_total") == self.sent, timeout=300)
+        page = self.sidecar.scrape()
+        assert page.value("kvgauge_event_gaps_total") == 0
+        return page
+
+    @property
+    def cpu_seconds(self):
+        return self.sidecar.cpu_seconds() - self._cpu_at_start
+
+    @property
+    def peak_memory(self):
+        return f"{self.sidecar.memory('VmHWM') / MIB:.0f} MiB"
+
+
+def churn(capacity, blocks, per_store, per_removal):
+    """Batches of 256 stores and, once the cache is full, 256 removals. Half of the stores are of evicted blocks.
+
+    SGLang stores and removes chains of blocks. vLLM removes single blocks, and stores single ones while it decodes.
+    """
+    chance = random.Random(0)
+    cached, evicted = [], []
+    for number in range(blocks // 256):
+        events = []
+        for _ in range(256 // per_store):
+            if len(cached) * per_store >= capacity:
+                evicted.append(take(cached, chance))
+                events += [
+                    removed(*evicted[-1][::-1][at : at + per_removal]) for at in range(0, per_store, per_removal)
+                ]
+            returns = len(evicted) > 100 and chance.random() < 0.5
+            cached.append(take(evicted, chance) if returns else [chance.getrandbits(64) for _ in range(per_store)])
+            events.append(stored(*cached[-1], token_ids=[31_000] * 16 * per_store))
+        yield batch(number, *events)
+
+
+def take(chains, chance):
+    position = chance.randrange(len(chains))
+    chains[position], chains[-1] = chains[-1], chains[position]
+    return chains.pop()
+
+
+def blocks_in(messages):
+    return sum(len(event.block_hashes) for frames in messages for event in decode_message(frames).events())
+
+
+def decoding_seconds(messages):
+    """The peer: msgspec decodes the messages whole, and does nothing with them."""
+    began = time.thread_time()
+    for frames in messages:
+        msgspec.msgpack.decode(frames[2])
+    return time.thread_time() - began
+
+
+def speed():
+    rows = []
+    for capacity, *shape in ((10**5, 16, 16), (10**5, 16, 1), (10**4, 1, 1), (10**5, 1, 1)):
+        messages = list(churn(capacity, max(10 * capacity, 500_000), *shape))
+        with Bench(vllm_page(capacity, queries=0)) as bench:
+            bench.send(messages)
+            bench.probe()
+            bench.catch_up()
+            seconds = bench.cpu_seconds
+        blocks = blocks_in(messages)
+        speeds = (f"{blocks / each:,.0f}" for each in (seconds, decoding_seconds(messages)))
+        rows.append(["{}; {}".format(*shape), f"{capacity:,}", *speeds, f"{1000 * bench.slowest_probe:.0f} ms"])
+    table(["Blocks a store; a removal", "Cache, in blocks", "A CPU second", "Decoding only", "Slowest probe"], rows)
+
+
+class EnlargedEngine:
+    """A simulated engine, each of whose blocks is announced as ``factor`` blocks. It is SGLang if those are tokens."""
+
+    def __init__(self, rank, blocks, host_blocks, block_tokens):
+        self.factor, self._rank, self._block_tokens = blocks // 1000, rank, block_tokens
+        self.engine = SimulatedEngine(1000, host_blocks // self.factor)
+        self._prompts = chats(random.Random(rank), (1000 + self.engine.host.capacity) // 2, longest=8, system_prompt=2)
+
+    def serve(self):
+        _, sequence, payload = self.engine.serve(next(self._prompts))
+        _, events, _ = msgspec.msgpack.decode(payload)
+        for event in events:
+            event["block_hashes"] = [each for block in event["block_hashes"] for each in self._hashes(block)]
+            if "token_ids" in event:
+                event["token_ids"] = token_ids(len(event["block_hashes"]) * self._block_tokens)
+                event["block_size"] = self._block_tokens
+        return batch(int.from_bytes(sequence), *events, rank=self._rank)
+
+    def _hashes(self, block):
+        signed = "q" if self._block_tokens == 1 else "Q"
+        return struct.unpack(f"{self.factor}{signed}", random.Random(block).randbytes(8 * self.factor))
+
+    def page(self):
+        tokens = self.factor * self._block_tokens
+        queries, hits, reloaded = (
+            self.engine.truth[name] // BLOCK_TOKENS * tokens for name in ("queries", "hits", "reloaded")
+        )
+        if self._block_tokens == 1:
+            figures = {"max_total_num_tokens": 1000 * tokens, "page_size": 1, "prompt_tokens_total": queries}
+            return "".join(f"sglang:{name} {n}\n" for name, n in (figures | {"cached_tokens_total": hits}).items())
+        page = vllm_page(1000 * self.factor, queries, hits - reloaded, reloaded)
+        page += 'vllm:kv_offload_cpu_cache_usage_perc{engine="0"} 0\n' * bool(self.engine.host.capacity)
+        return page.replace('engine="0"', f'engine="{self._rank}"')
+
+    def errors(self, page):
+        """The worst error of a block count, as a share, and that of a forecast hit ratio, in points."""
+        labels = {} if self._block_tokens == 1 else {"dp_rank": str(self._rank)}
+        queries, truth = page.value("kvcache_forecast_query_tokens_total", **labels), self.engine.truth
+        counts, ratios = [], []
+        for tier, cache, name in (("device", self.engine.device, "hit"), ("host", self.engine.host, "tier_hit")):
+            if cache.capacity:
+                counts.append(page.value("kvcache_tier_blocks", tier=tier, **labels) / self.factor / len(cache) - 1)
+                hits = page.by("scale", f"kvcache_forecast_{name}_tokens_total", **labels)
+                ratios += [hits[str(scale)] / queries - truth[tier, scale] / truth["queries"] for scale in SCALES]
+        return max(map(abs, counts)), 100 * max(map(abs, ratios))
+
+
+@functools.cache
+def token_ids(count):
+    return msgspec.Raw(msgspec.msgpack.encode([31_000] * count))
+
+
+def sizes():
+    """Each cache is run until its tracker holds all the evicted blocks that the largest scale needs."""
+    rows = []
+    for name, ranks, *size in (
+        ("vLLM, 120,000 blocks", 1, 120_000, 0, 16),
+        ("vLLM, 100,000 blocks and a host tier of a million", 1, 100_000, 10**6, 16),
+        ("vLLM, 8 ranks of 100,000 blocks", 8, 100_000, 0, 16),
+        ("SGLang, 5 million tokens", 1, 5 * 10**6, 0, 1),
+    ):
+        engines = [EnlargedEngine(rank, *size) for rank in range(ranks)]
+        blocks, decoding, most_tracked = 0, 0, 0
+        with Bench("".join(each.page() for each in engines), ranks) as bench:
+            bench.probe()
+            for _ in range((1000 + engines[0].engine.host.capacity) * 7 // 500):
+                for rank, engine in enumerate(engines):
+                    messages = [engine.serve() for _ in range(500)]
+                    blocks, decoding = blocks + blocks_in(messages), decoding + decoding_seconds(messages)
+                    bench.send(messages, rank)
+                bench.upstream.routes["/metrics"] = "".join(each.page() for each in engines)
+                page = bench.catch_up()
+                most_tracked = max(most_tracked, page.value("kvgauge_event_tracked_blocks"))
+            count, ratio = map(max, zip(*(engine.errors(page) for engine in engines), strict=True))
+            row = [name, f"{page.value('kvgauge_event_sample_ratio'):g}", f"{most_tracked:,.0f}", bench.peak_memory]
+            row += [f"{count:.1%}", f"{ratio:.2f}", f"{blocks / bench.cpu_seconds:,.0f}", f"{blocks / decoding:,.0f}"]
+            rows.append([*row, f"{1000 * bench.slowest_probe:.0f} ms"])
+    head = ["Cache", "Sample", "Most tracked", "Peak memory", "Error of a count", "Of the forecast, in points"]
+    table([*head, "Blocks a CPU second", "Decoding only", "Slowest probe"], rows)
+
+
+def backlog():
+    """Every rank sends 300 batches of 68 KiB while the sidecar is stopped."""
+    rows = []
+    for ranks in (32, 64):
+        with Bench(vllm_page(100_000, ranks=ranks), ranks) as bench:
+            bench.sidecar.process.send_signal(signal.SIGSTOP)
+            for rank, number in itertools.product(range(ranks), range(300)):
+                chain = range(number * 1000, (number + 1) * 1000)
+                events = (
+                    removed(*(each - 1000 for each in chain if number)),
+                    stored(*chain, token_ids=token_ids(20_000)),
+                )
+                bench.send([batch(number, *events, rank=rank)], rank)
+            bench.sidecar.process.send_signal(signal.SIGCONT)
+            bench.probe()
+            down = 0
+            while (page := bench.sidecar.scrape()).value("kvgauge_event_batches_total") < bench.sent:
+                down += not page.value("kvcache_source_up")
+            rows.append([ranks, bench.peak_memory, down, f"{1000 * bench.slowest_probe:.0f} ms"])
+    table(["Ranks", "Peak memory", "Scrapes that read down", "Slowest probe"], rows)
+
+
+if __name__ == "__main__":
+    main(speed, sizes, backlog)

@@ -1,0 +1,120 @@
+"""The hits that larger caches would have added over a stretch of time, from the events and the pages of that time."""
+
+import copy
+from itertools import accumulate
+from typing import NamedTuple
+
+from ...forecast.evictions import SCALES
+from ...reports.tiers import Tier
+from .returns import EventTotals
+from .tracker import Tracker
+
+# One series of the forecast: the tier that is made larger, and by how many times.
+Series = tuple[Tier, int]
+
+# A window ends after this many cache-fuls of stores. Its balance of tokens is slightly off for some kinds of request,
+# and over a longer time that could outweigh the preemptions that the balance is there to measure.
+_LONGEST = 32
+# A preempted request is taken to recompute at most this many times the mean length of a request.
+_MAX_RECOMPUTED = 2
+
+
+class UpstreamCounts(NamedTuple):
+    """Counters from the upstream's page. ``reloaded`` is the hit tokens that did not come from the device."""
+
+    queries: int = 0
+    hits: int = 0
+    reloaded: int = 0
+    generated: int = 0
+    finished: int = 0
+    preemptions: int = 0
+    unfinished: int = 0  # The requests that are running or waiting now.
+
+    def since(self, earlier: "UpstreamCounts") -> "UpstreamCounts":
+        return UpstreamCounts(*(max(new - old, 0) for new, old in zip(self, earlier, strict=True)))
+
+    def unexplained_misses(self, stored_tokens: int, block_tokens: int) -> int:
+        """By how many tokens the misses exceed what the stores could explain, with a wide margin.
+
+        A missed token is computed and then stored, unless it lies in its request's last, partial block.
+        """
+        return self.queries - self.hits - self.finished * block_tokens - 2 * stored_tokens
+
+
+class Measured(NamedTuple):
+    """A window's lookups and real hits, and the hits that each series would have added to them."""
+
+    queries: int
+    hits: int
+    gains: dict[Series, float]
+
+
+class ForecastWindow:
+    """A stretch of time that began at a page, and in which no event was lost.
+
+    It is always measured as a whole, from its start, so the pages that are read on the way make no difference.
+    """
+
+    def __init__(self, page: UpstreamCounts | None, totals: EventTotals, series: frozenset[Series]) -> None:
+        """Without a ``page``, the window begins where the run did."""
+        self.start = page or UpstreamCounts()
+        self.series = series
+        self._totals_at_start = copy.deepcopy(totals) if page else EventTotals()
+        self._totals = totals
+
+    def is_intact(self, tracker: Tracker) -> bool:
+        return tracker.totals is self._totals
+
+    def is_long(self, tracker: Tracker) -> bool:
+        return self._stored_tokens >= _LONGEST * tracker.device.size * tracker.device.entry_tokens > 0
+
+    @property
+    def _stored_tokens(self) -> int:
+        return self._totals.stored_tokens - self._totals_at_start.stored_tokens
+
+    def measure(self, now: UpstreamCounts, tracker: Tracker, series: frozenset[Series]) -> Measured | None:
+        """The window up to the page ``now``. Returns ``None`` if the events lag that page by more than a cache-ful."""
+        page, new, old = now.since(self.start), self._totals, self._totals_at_start
+        block_tokens = tracker.device.entry_tokens
+        if page.unexplained_misses(self._stored_tokens, block_tokens) > tracker.device.size * block_tokens:
+            return None
+
+        # A block that was reloaded is among the upstream's hits already. The page says how many there were, and the
+        # events at which depths. Any that the events cannot place are taken to be the shallowest, as in an LRU tier.
+        below = new.below_tokens - old.below_tokens
+        # A tier that has yet to announce a removal may be dropping blocks silently, so it places none.
+        placed = min(page.reloaded, below) if all(medium.has_removed for medium in tracker.lower.values()) else 0
+        no_misses = page.reloaded - placed + self._recomputed_after_preemption(now, block_tokens)
+        host_tokens = tracker.host.entry_tokens if tracker.host else 0
+
+        gains: dict[Series, float] = {}
+        for scale, returned, returned_below, host_returns in zip(
+            SCALES,
+            _by_scale(new.returned_tokens, old.returned_tokens),
+            _by_scale(new.returned_below_tokens, old.returned_below_tokens),
+            _by_scale(new.host_returns, old.host_returns),
+            strict=True,
+        ):
+            gains["device", scale] = max(returned - (placed and placed * returned_below / below) - no_misses, 0)
+            gains["host", scale] = max(host_returns * host_tokens - max(page.reloaded - below, 0), 0)
+        return Measured(page.queries, page.hits, {each: gains[each] for each in self.series & series})
+
+    def _recomputed_after_preemption(self, now: UpstreamCounts, block_tokens: int) -> float:
+        """A resumed request stores its own blocks again, which look like evicted ones but were never looked up.
+
+        Events do not mark them, so they are the stores that are left over when all others are accounted for.
+        """
+        page = now.since(self.start)
+        if not page.preemptions:
+            return 0
+        # A request's last token has no KV, and on average half a block more is never stored. An unfinished request is
+        # allowed a whole block. That keeps the forecast from running ahead, which a counter could not take back.
+        unstored = page.finished * (block_tokens + 1) / 2 + (now.unfinished - self.start.unfinished) * block_tokens
+        expected = page.queries - page.hits + page.reloaded + page.generated - unstored
+        mean_length = (page.queries + page.generated) / max(page.finished, 1)
+        return min(max(self._stored_tokens - expected, 0), _MAX_RECOMPUTED * mean_length * page.preemptions)
+
+
+def _by_scale(new: list[int], old: list[int]) -> list[int]:
+    """From two readings of a figure by band, its increase at each scale, which includes the bands of smaller scales."""
+    return list(accumulate(after - before for after, before in zip(new, old, strict=True)))

@@ -1,0 +1,148 @@
+"""One run of one publisher, from a start of the upstream to the next, and all that kvgauge knows about it."""
+
+import math
+from collections.abc import Iterator, Set
+from typing import Literal
+
+from ...forecast.evictions import SCALES
+from .forecast_window import ForecastWindow, Measured, Series, UpstreamCounts
+from .tracker import StreamFaults, Tracker
+from .wire import Message
+
+State = Literal["unknown", "catching_up", "warming", "known", "silent"]
+
+
+class PublisherRun:
+    """The position in a run's numbered batches, its tracker, and the forecast's open window. A restart replaces it.
+
+    Replayed batches from before ``counted_until``, by the upstream's clock, move no counter: they have been counted
+    already, if not by this sidecar then by the one before it.
+    """
+
+    def __init__(
+        self, max_blocks: int, faults: StreamFaults, counted_until: float = math.inf, disk_starts_empty: bool = True
+    ) -> None:
+        self.tracker = Tracker(max_blocks, faults, disk_starts_empty)
+        self.counted_until = counted_until
+        self.next_sequence: int | None = None  # None until a batch has been taken.
+        self.last_batch_time = 0.0
+        self.catching_up = False  # The subscriber sets this while it replays the time before the first live batch.
+        self.first_needed_batch = 0  # The number of the earliest batch that can hold events.
+        self.window: ForecastWindow | None = None
+        self._faults = faults
+        self._uncounted_below = 0
+        self._silent = False
+        self._batch_since_page = False
+        self._page: UpstreamCounts | None = None
+        self._stored_at_page = 0
+        self._unexplained = 0
+        self._lagging_at: UpstreamCounts | None = None
+
+    @property
+    def state(self) -> State:
+        if self.catching_up:
+            return "catching_up"
+        if self._silent:
+            return "silent"
+        if self.next_sequence is None:
+            return "unknown"
+        return "known" if ("device", SCALES[-1]) in self.warm_series else "warming"
+
+    @property
+    def warm_series(self) -> frozenset[Series]:
+        """The series of the forecast that the evictions seen so far are enough for."""
+        tracker, host = self.tracker, self.tracker.host
+        warm: list[Series] = [("device", scale) for scale in SCALES if tracker.device.has_evicted_enough_for(scale)]
+        if host is None:
+            warm += [("host", scale) for scale in SCALES if tracker.unbroken]
+        elif not host.store_only and (host.entry_tokens or not host.has_removed):
+            warm += [("host", scale) for scale in SCALES if host.has_evicted_enough_for(scale)]
+        return frozenset(warm)
+
+    def has_taken(self, message: Message) -> bool:
+        """Whether a batch with this number has been taken."""
+        return self.next_sequence is not None and message.sequence < self.next_sequence
+
+    def apply(self, message: Message) -> Iterator[None]:
+        """Take the next batch, yielding between slices."""
+        if self.next_sequence is None:
+            if message.sequence > self.first_needed_batch:
+                self.tracker.lose_events()
+        elif message.sequence != self.next_sequence:
+            self._faults.gaps += 1
+            self.tracker.lose_events()
+        counted = not self.catching_up or message.time > self.counted_until
+        if self.catching_up and self.window and (self.window.start.queries or not counted):
+            self.window = None
+        self.next_sequence, self.last_batch_time = message.sequence + 1, message.time
+        self._batch_since_page, self._silent = True, False
+        yield from self.tracker.apply(message, counted)
+        if not counted:
+            self._stored_at_page, self._uncounted_below = self.tracker.totals.stored_tokens, message.sequence + 1
+
+    def seen_live(self, message: Message) -> Iterator[None]:
+        """A batch that the replay brought first has also come live. So it is new, and was not counted before."""
+        if self.counted_until == math.inf and message.sequence < self._uncounted_below:
+            yield from self.tracker.count(message)
+
+    def start_from_zero(self) -> None:
+        """The page has shown this run's start, so its counters cover the same time as the run's events."""
+        self._page, self._stored_at_page = UpstreamCounts(), 0
+        if self.tracker.unbroken:
+            self.window = ForecastWindow(None, self.tracker.totals, self.warm_series)
+
+    def compare_with_page(self, now: UpstreamCounts, connected: bool) -> None:
+        """Check the events against the upstream's counters."""
+        tracker, device = self.tracker, self.tracker.device
+        if not now.queries and self.next_sequence is None and self.counted_until == math.inf:
+            self.counted_until = -math.inf  # Nothing has happened yet, so all of the run is new.
+        since, stored = now.since(self._page or now), tracker.totals.stored_tokens
+
+        # Both a hit and a second copy are announced as a store. Only a hit shows on the page.
+        if device.contents.has_doubtful_copies or tracker.undecided_stores:
+            more_stores_than_misses = device.contents.seen * device.entry_tokens > now.queries - now.hits
+            look_like_hits = since.hits > 0 or (now.hits > 0 and more_stores_than_misses)
+            # Where one kind of layer misses, the others compute their cached blocks again, so copies are common.
+            tracker.decide_repeated_stores(are_hits=look_like_hits and tracker.is_one_list)
+
+        if self._batch_since_page:
+            self._unexplained = 0
+        elif since.queries:
+            stored_since = max(stored - self._stored_at_page, 0)
+            self._unexplained = max(self._unexplained + since.unexplained_misses(stored_since, device.entry_tokens), 0)
+            self._silent |= not connected or self._unexplained > device.size * device.entry_tokens > 0
+        if since.queries or self._page is None:
+            self._stored_at_page = stored
+        self._page, self._batch_since_page = now, False
+
+    def wants_page(self, required: Set[Series]) -> bool:
+        """Whether a window is due to begin or end. That should not have to wait for a scrape."""
+        if self.state not in ("warming", "known"):
+            return False
+        window, warm = self.window, self.warm_series
+        if window is None or not window.is_intact(self.tracker):
+            return required <= warm
+        return warm != window.series or window.is_long(self.tracker)
+
+    def measure(self, now: UpstreamCounts, required: Set[Series]) -> Iterator[tuple[ForecastWindow, Measured]]:
+        """The open window's figures up to the page ``now``, and those of the next if one begins there."""
+        if self.state in ("catching_up", "silent"):
+            return
+        tracker, warm = self.tracker, self.warm_series
+        window = self.window if self.window and self.window.is_intact(tracker) else None
+        if window and self.next_sequence is None and now.queries > window.start.queries:
+            return  # The first batch will show whether any came before it.
+        if window and (measured := window.measure(now, tracker, warm)):
+            self._lagging_at = None
+            yield window, measured
+            if warm == window.series and not window.is_long(tracker):
+                return
+        elif window:
+            # The events may be on their way. If the page has moved on and they are still short, they never came.
+            self._lagging_at = self._lagging_at or now
+            if now.queries == self._lagging_at.queries:
+                return
+        self.window, self._lagging_at = None, None
+        if required <= warm:
+            self.window = ForecastWindow(now, tracker.totals, warm)
+            yield self.window, Measured(0, 0, dict.fromkeys(warm, 0))
