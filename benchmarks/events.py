@@ -102,7 +102,8 @@ def take(chains, chance):
 
 
 def blocks_in(messages):
-    return sum(len(event.block_hashes) for frames in messages for event in decode_message(frames).events())
+    slices = (events for frames in messages for events in decode_message(frames).event_slices())
+    return sum(len(event.block_hashes) for events in slices for event in events)
 
 
 def decoding_seconds(messages):
@@ -227,7 +228,7 @@ def backlog():
             down = 0
             while (page := bench.sidecar.scrape()).value("kvgauge_event_batches_total") < bench.sent:
                 down += not page.value("kvcache_source_up")
-            rows.append([ranks, bench.peak_memory, down, f"{1000 * bench.slowest_probe:.0f} ms"])
+            rows.append([str(ranks), bench.peak_memory, str(down), f"{1000 * bench.slowest_probe:.0f} ms"])
     table(["Ranks", "Peak memory", "Scrapes that read down", "Slowest probe"], rows)
 
 

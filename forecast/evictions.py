@@ -1,5 +1,6 @@
 """What a larger cache would have hit, seen from a cache's evictions and stores alone."""
 
+import operator
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -49,14 +50,15 @@ class EvictedBlocks:
         found = [0] * (_BEYOND + 1)
         for generation in filter(None, map(self._generations.pop, keys, repeat(None))):
             found[generation.band] += 1
-            self._sizes[generation.band] -= 1
             generation.size -= 1
+        self._sizes = list(map(operator.sub, self._sizes, found))
         return found[:_BEYOND]
 
     def push(self, keys: list[int], capacity: float) -> None:
         """Add blocks in the order of their eviction from a cache of ``capacity`` blocks."""
-        keys = list(dict.fromkeys(keys))
-        self.take(keys)
+        if len(set(keys)) < len(keys) or not self._generations.keys().isdisjoint(keys):
+            keys = list(dict.fromkeys(keys))
+            self.take(keys)
         newest, full, start = self._bands[0], max(int(capacity) // _RESOLUTION, 1), 0
         while start < len(keys):
             if not newest or newest[-1].size >= full:

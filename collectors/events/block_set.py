@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import repeat
 
 from ...forecast.evictions import EvictedBlocks
 from ...forecast.sampling import HashSample
@@ -61,6 +62,9 @@ class BlockSet:
     def holds_all(self, keys: list[int]) -> bool:
         return all(map(self.blocks.__contains__, keys))
 
+    def holds_none(self, keys: list[int]) -> bool:
+        return self.blocks.keys().isdisjoint(keys)
+
     def store(self, keys: list[int], time: float) -> None:
         blocks, changes = self.blocks, self.changes
         changes.left_before_last_store = len(changes.left)
@@ -85,6 +89,10 @@ class BlockSet:
 
     def remove(self, keys: list[int]) -> None:
         changes, copies = self.changes, self._copies
+        if not self._doubtful_copies and (not copies or copies.keys().isdisjoint(keys)):
+            changes.left += keys
+            changes.store_times += [time for time in map(self.blocks.pop, keys, repeat(None)) if time is not None]
+            return
         for key in keys:
             if copies and key in copies:
                 self._all_copies -= _take_one(copies, key)

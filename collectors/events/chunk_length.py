@@ -24,14 +24,15 @@ class ChunkLength:
         self._distances = 0
         self._unplaced = 0
 
-    def device_stored(self, event: Stored) -> None:
-        origin, distance = self._places.get(event.parent_block_hash, (event.parent_block_hash, 0))
-        for offset, block in enumerate(event.block_hashes, 1):
-            self._places[block] = origin, distance + offset
+    def device_stored(self, events: list[Stored]) -> None:
+        for event in events:
+            origin, distance = self._places.get(event.parent_block_hash, (event.parent_block_hash, 0))
+            for offset, block in enumerate(event.block_hashes, 1):
+                self._places[block] = origin, distance + offset
         self.wants_stores = len(self._places) < _REMEMBERED
 
-    def chunks_stored(self, event: Stored) -> None:
-        for block in event.block_hashes:
+    def chunks_stored(self, hashes: list[Hash]) -> None:
+        for block in hashes:
             if place := self._places.get(block):
                 origin, distance = place
                 if apart := distance - self._first_ends.setdefault(origin, distance):

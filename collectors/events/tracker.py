@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ...forecast.evictions import SCALES
-from ...forecast.sampling import SLICE, HashSample
+from ...forecast.sampling import HashSample
 from ...reports.tiers import Tier
 from .chunk_length import ChunkLength
+from .coalesce import StoreStep, coalesce
 from .medium import Medium, StatedSize, tier_of
 from .returns import EventTotals, settle_returns
 from .wire import Cleared, Event, Message, Removed, Stored, Unreadable
@@ -14,8 +15,6 @@ from .wire import Cleared, Event, Message, Removed, Stored, Unreadable
 MAX_MEDIA = 16
 # A tier of unknown size that outgrows the device this many times without a removal is taken never to announce one.
 _MAX_TIMES_THE_DEVICE = 16
-# The fixed work of one event, counted in blocks.
-_OVERHEAD = 4
 # The kinds of cache in vLLM that keep each block of a request until the request ends.
 _WHOLE_CONTEXT_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
 _GROUP_SALT = 0x2545F4914F6CDD1
@@ -104,31 +103,30 @@ class Tracker:
 
     def apply(self, message: Message, counted: bool = True) -> Iterator[None]:
         """Take the next batch, yielding between slices. Unless it is ``counted``, it moves no exported counter."""
-        work, time = 0, message.time
-        for event in message.events():
-            if isinstance(event, (Cleared, Unreadable)) or not (medium := self._medium(event)):
-                yield from self._settle(time, counted)
-                self._interrupt(event)
-            elif isinstance(event, Removed):
-                medium.contents.changes.removed += len(event.block_hashes)
-                medium.contents.remove(self.sample.keys(event.block_hashes, (event.group_idx or 0) * _GROUP_SALT))
-                work += len(event.block_hashes)
-            else:
-                self._store(medium, event, time)
-                work += len(event.block_hashes)
-            if (work := work + _OVERHEAD) >= SLICE:
-                work = 0
-                yield
+        time = message.time
+        for events in message.event_slices():
+            for step in coalesce(events):
+                event = step.events[0] if isinstance(step, StoreStep) else step
+                if isinstance(event, (Cleared, Unreadable)) or not (medium := self._medium(event)):
+                    yield from self._settle(time, counted)
+                    self._interrupt(event)
+                    yield
+                elif isinstance(step, StoreStep):
+                    self._store(medium, step, time)
+                else:
+                    medium.contents.changes.removed += len(event.block_hashes)
+                    medium.contents.remove(self.sample.keys(event.block_hashes, _salt(event)))
+            yield
         yield from self._settle(time, counted)
         yield from self._keep_to_the_limit()
 
     def count(self, message: Message) -> Iterator[None]:
         """Count the stores and removals of a batch that was applied without being counted."""
-        for event in message.events():
-            if isinstance(event, (Stored, Removed)) and (medium := self._medium(event)):
-                if isinstance(event, Stored):
+        for events in message.event_slices():
+            for event in events:
+                if isinstance(event, Stored) and (medium := self._medium(event)):
                     medium.counters.stored += len(event.block_hashes)
-                else:
+                elif isinstance(event, Removed) and (medium := self._medium(event)):
                     medium.counters.removed += len(event.block_hashes)
             yield
 
@@ -145,36 +143,43 @@ class Tracker:
     def _stated_size(self, tier: Tier | None) -> StatedSize:
         return self.layout.sizes.get(tier, StatedSize()) if tier else StatedSize()
 
-    def _store(self, medium: Medium, event: Stored, time: float) -> None:
-        contents, salt = medium.contents, 0
-        if event.group_idx:  # Hybrid models repeat a hash in each cache group, where it is another block.
-            self.grouped, salt = True, event.group_idx * _GROUP_SALT
-        if event.block_size and event.block_size > medium.announced_tokens:
-            medium.announced_tokens = event.block_size
-        keys = [] if medium.store_only else self.sample.keys(event.block_hashes, salt)
-        if medium is self.device:
-            if event.kv_cache_spec_kind != self.kind and self.keeps_whole_contexts:
-                self.kind = event.kv_cache_spec_kind or self.kind
-            if self._chunk_length.wants_stores and not salt:
-                self._chunk_length.device_stored(event)
-            if event.parent_block_hash is None and keys and contents.holds_all(keys):
-                if not self.announces_hits:
-                    contents.store_doubtfully(keys)
-                    contents.changes.announced_again += len(event.block_hashes)
-                return
-            if event.parent_block_hash is None and not keys and self.announces_hits:
-                return
-        elif not medium.entry_tokens and not salt:
-            self._learn_entry_length(medium, event)
-        contents.changes.stored += len(event.block_hashes)
-        contents.store(keys, time)
+    def _store(self, medium: Medium, step: StoreStep, time: float) -> None:
+        contents, first = medium.contents, step.events[0]
+        self._learn_from(medium, step)
+        keys = [] if medium.store_only else self.sample.keys(step.hashes, _salt(first))
+        if medium is not self.device or (contents.holds_none(keys) and not self.announces_hits):
+            contents.changes.stored += len(step.hashes)
+            contents.store(keys, time)
+            return
+        # A request may announce its hits as a store of the prompt's beginning, which then is all cached already.
+        for event in step.events:
+            keys = self.sample.keys(event.block_hashes, _salt(event))
+            repeats_a_beginning = event.parent_block_hash is None and contents.holds_all(keys)
+            if repeats_a_beginning and self.announces_hits:
+                continue
+            if repeats_a_beginning and keys:
+                contents.changes.announced_again += len(event.block_hashes)
+                contents.store_doubtfully(keys)
+            else:
+                contents.changes.stored += len(event.block_hashes)
+                contents.store(keys, time)
 
-    def _learn_entry_length(self, medium: Medium, event: Stored) -> None:
-        """vLLM's offload events give a length of 0. Events that give none are taken to count the device's blocks."""
-        if event.block_size == 0 and not self._chunk_length.blocks:
-            self._chunk_length.chunks_stored(event)
-        blocks = 1 if event.block_size is None else self._chunk_length.blocks
-        medium.announced_tokens = (blocks or 0) * self.device.entry_tokens
+    def _learn_from(self, medium: Medium, step: StoreStep) -> None:
+        """Note what stores show about the kind of cache, and about the length of the medium's entries."""
+        first, chunk_length = step.events[0], self._chunk_length
+        self.grouped |= bool(first.group_idx)
+        medium.announced_tokens = max(medium.announced_tokens, first.block_size or 0)
+        if medium is self.device:
+            if self.keeps_whole_contexts:
+                self.kind = first.kv_cache_spec_kind or self.kind
+            if chunk_length.wants_stores and not first.group_idx:
+                chunk_length.device_stored(step.events)
+        elif not medium.entry_tokens and not first.group_idx:
+            # vLLM's offload events give a length of 0. Events that give none are taken to count the device's blocks.
+            if first.block_size == 0 and not chunk_length.blocks:
+                chunk_length.chunks_stored(step.hashes)
+            blocks = 1 if first.block_size is None else chunk_length.blocks
+            medium.announced_tokens = (blocks or 0) * self.device.entry_tokens
 
     def _interrupt(self, event: Event) -> None:
         if isinstance(event, Cleared):
@@ -242,6 +247,11 @@ class Tracker:
             for medium in self.media:
                 yield from medium.contents.thin(sample)
             self.sample = sample
+
+
+def _salt(event: Stored | Removed) -> int:
+    """Hybrid models repeat a hash in each cache group, where it is another block."""
+    return (event.group_idx or 0) * _GROUP_SALT
 
 
 def _blocks_needed(media: Sequence[Medium]) -> int:

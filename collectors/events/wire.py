@@ -5,7 +5,9 @@ their bytes, and no error from here quotes any of a message.
 """
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -111,6 +113,7 @@ class _WireBatch(Struct, array_like=True):
 Event = Stored | Removed | Cleared | Unreadable
 
 _ERRORS = (msgspec.DecodeError, ValueError, RecursionError)
+_SLICE_BYTES = 64 * 1024
 _WITH_BLOCKS = (Stored, Removed)
 _ARRAY_MARKS = frozenset((*range(0x90, 0xA0), 0xDC, 0xDD))
 _KNOWN = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
@@ -127,21 +130,24 @@ class Message(NamedTuple):
     rank: int | None
     raw_events: list[Raw]
 
-    def events(self) -> Iterator[Event]:
-        """The events, decoded one at a time. A long one comes in pieces, and one of an unknown type is left out."""
-        all_hashes = 0
-        for event in map(_event, self.raw_events):
-            if isinstance(event, _WITH_BLOCKS):
-                hashes = event.block_hashes
-                if (all_hashes := all_hashes + len(hashes)) > MAX_HASHES:
-                    yield Unreadable(changed_blocks=True)
-                    return
-                if len(hashes) > SLICE:
-                    for start in range(0, len(hashes), SLICE):
-                        yield msgspec.structs.replace(event, block_hashes=hashes[start : start + SLICE])
-                    continue
-            if event is not None:
-                yield event
+    def event_slices(self) -> Iterator[list[Event]]:
+        """The events, decoded a slice at a time. A long one comes in pieces, and one of an unknown type is left out."""
+        ends, start, all_hashes = list(accumulate(map(len, self.raw_events))), 0, 0
+        while start < len(ends):
+            end = bisect_right(ends, ends[start] + _SLICE_BYTES, start)
+            # Only the first can be longer than a slice.
+            first, others = _events(self.raw_events[start : start + 1]), _events(self.raw_events[start + 1 : end])
+            start = end
+            if ends[-1] > MAX_HASHES:  # A hash takes at least a byte.
+                all_hashes += sum(len(each.block_hashes) for each in first + others if isinstance(each, _WITH_BLOCKS))
+            if all_hashes > MAX_HASHES:
+                yield [Unreadable(changed_blocks=True)]
+                return
+            if first and isinstance(first[0], _WITH_BLOCKS) and len(hashes := first[0].block_hashes) > SLICE:
+                for offset in range(0, len(hashes), SLICE):
+                    yield [msgspec.structs.replace(first[0], block_hashes=hashes[offset : offset + SLICE])]
+                first = []
+            yield first + others
 
 
 def decode_message(frames: Sequence[bytes]) -> Message:
@@ -155,6 +161,13 @@ def decode_message(frames: Sequence[bytes]) -> Message:
     if not math.isfinite(batch.time):
         raise MalformedError("its timestamp is not a number")
     return Message(int.from_bytes(frames[-2]), batch.time, batch.rank, batch.events)
+
+
+def _events(raws: list[Raw]) -> list[Event]:
+    try:
+        return list(map(_as_map, raws))
+    except _ERRORS:  # They are arrays, or one of them is bad.
+        return [event for event in map(_event, raws) if event is not None]
 
 
 def _event(raw: Raw) -> Event | None:
