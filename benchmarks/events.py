@@ -5,11 +5,10 @@ python -m benchmarks.events [speed] [sizes] [backlog]
 
 import contextlib
 import functools
-import itertools
+import hashlib
+import multiprocessing
 import random
 import signal
-import struct
-import threading
 import time
 
 import msgspec
@@ -21,12 +20,21 @@ from tests.support.processes import wait_for
 from tests.support.sidecar import SidecarProcess
 from tests.support.simulated_engine import BLOCK_TOKENS, SCALES, SimulatedEngine, chats
 from tests.support.upstream import FakeUpstream
+from tests.support.web import request
 
 MIB = 2**20
 
 
+def probe(web, slowest):
+    while True:
+        began = time.monotonic()
+        request("GET", f"{web}/-/healthy")
+        slowest.value = max(slowest.value, time.monotonic() - began)
+        time.sleep(0.05)
+
+
 class Bench(contextlib.ExitStack):
-    """A sidecar that follows some ranks, while a thread probes it and notes the slowest answer."""
+    """A sidecar that follows some ranks, with the figures of its work."""
 
     def __init__(self, page, ranks=1):
         super().__init__()
@@ -37,21 +45,19 @@ class Bench(contextlib.ExitStack):
         for publisher in self.publishers:
             publisher.wait_for_subscriber()
         self.sidecar.scrape()
-        self.sent, self.slowest_probe, self._cpu_at_start = 0, 0, self.sidecar.cpu_seconds()
+        self.sent, self._cpu_at_start = 0, self.sidecar.cpu_seconds()
+        self._slowest_probe = multiprocessing.Value("d", 0, lock=False)
 
     def probe(self):
-        done = threading.Event()
+        """Probe from another process, which this one's work cannot delay."""
+        process = multiprocessing.Process(target=probe, args=(self.sidecar.web, self._slowest_probe))
+        process.start()
+        self.callback(process.join)
+        self.callback(process.terminate)
 
-        def ask():
-            while not done.wait(0.02):
-                began = time.monotonic()
-                assert self.sidecar.get("/-/healthy").status == 200
-                self.slowest_probe = max(self.slowest_probe, time.monotonic() - began)
-
-        thread = threading.Thread(target=ask)
-        thread.start()
-        self.callback(thread.join)
-        self.callback(done.set)
+    @property
+    def slowest_probe(self):
+        return f"{1000 * self._slowest_probe.value:.0f} ms"
 
     def send(self, messages, rank=0):
         self.publishers[rank].send(*messages)
@@ -125,7 +131,7 @@ def speed():
             seconds = bench.cpu_seconds
         blocks = blocks_in(messages)
         speeds = (f"{blocks / each:,.0f}" for each in (seconds, decoding_seconds(messages)))
-        rows.append(["{}; {}".format(*shape), f"{capacity:,}", *speeds, f"{1000 * bench.slowest_probe:.0f} ms"])
+        rows.append(["{}; {}".format(*shape), f"{capacity:,}", *speeds, bench.slowest_probe])
     table(["Blocks a store; a removal", "Cache, in blocks", "A CPU second", "Decoding only", "Slowest probe"], rows)
 
 
@@ -134,6 +140,7 @@ class EnlargedEngine:
 
     def __init__(self, rank, blocks, host_blocks, block_tokens):
         self.factor, self._rank, self._block_tokens = blocks // 1000, rank, block_tokens
+        self.announced = 0
         self.engine = SimulatedEngine(1000, host_blocks // self.factor)
         self._prompts = chats(random.Random(rank), (1000 + self.engine.host.capacity) // 2, longest=8, system_prompt=2)
 
@@ -141,15 +148,19 @@ class EnlargedEngine:
         _, sequence, payload = self.engine.serve(next(self._prompts))
         _, events, _ = msgspec.msgpack.decode(payload)
         for event in events:
-            event["block_hashes"] = [each for block in event["block_hashes"] for each in self._hashes(block)]
+            blocks = len(event["block_hashes"]) * self.factor
+            self.announced += blocks
+            hashes = b"".join([b"\xdd", blocks.to_bytes(4), *map(self._hashes, event["block_hashes"])])
+            event["block_hashes"] = msgspec.Raw(hashes)
             if "token_ids" in event:
-                event["token_ids"] = token_ids(len(event["block_hashes"]) * self._block_tokens)
-                event["block_size"] = self._block_tokens
+                event["token_ids"], event["block_size"] = token_ids(blocks * self._block_tokens), self._block_tokens
         return batch(int.from_bytes(sequence), *events, rank=self._rank)
 
     def _hashes(self, block):
-        signed = "q" if self._block_tokens == 1 else "Q"
-        return struct.unpack(f"{self.factor}{signed}", random.Random(block).randbytes(8 * self.factor))
+        """One block's share of a MessagePack array of 64-bit integers, which SGLang's has signed."""
+        packed = bytearray(hashlib.shake_128(block.to_bytes(8)).digest(9 * self.factor))
+        packed[::9] = (b"\xd3" if self._block_tokens == 1 else b"\xcf") * self.factor
+        return packed
 
     def page(self):
         tokens = self.factor * self._block_tokens
@@ -191,21 +202,22 @@ def sizes():
         ("SGLang, 5 million tokens", 1, 5 * 10**6, 0, 1),
     ):
         engines = [EnlargedEngine(rank, *size) for rank in range(ranks)]
-        blocks, decoding, most_tracked = 0, 0, 0
+        most_tracked = 0
         with Bench("".join(each.page() for each in engines), ranks) as bench:
             bench.probe()
             for _ in range((1000 + engines[0].engine.host.capacity) * 7 // 500):
                 for rank, engine in enumerate(engines):
                     messages = [engine.serve() for _ in range(500)]
-                    blocks, decoding = blocks + blocks_in(messages), decoding + decoding_seconds(messages)
                     bench.send(messages, rank)
                 bench.upstream.routes["/metrics"] = "".join(each.page() for each in engines)
                 page = bench.catch_up()
                 most_tracked = max(most_tracked, page.value("kvgauge_event_tracked_blocks"))
             count, ratio = map(max, zip(*(engine.errors(page) for engine in engines), strict=True))
             row = [name, f"{page.value('kvgauge_event_sample_ratio'):g}", f"{most_tracked:,.0f}", bench.peak_memory]
-            row += [f"{count:.1%}", f"{ratio:.2f}", f"{blocks / bench.cpu_seconds:,.0f}", f"{blocks / decoding:,.0f}"]
-            rows.append([*row, f"{1000 * bench.slowest_probe:.0f} ms"])
+            speed = sum(engine.announced for engine in engines) / bench.cpu_seconds
+            decoding = blocks_in(messages) / decoding_seconds(messages)
+            row += [f"{count:.1%}", f"{ratio:.2f}", f"{speed:,.0f}", f"{decoding:,.0f}"]
+            rows.append([*row, bench.slowest_probe])
     head = ["Cache", "Sample", "Most tracked", "Peak memory", "Error of a count", "Of the forecast, in points"]
     table([*head, "Blocks a CPU second", "Decoding only", "Slowest probe"], rows)
 
@@ -216,19 +228,17 @@ def backlog():
     for ranks in (32, 64):
         with Bench(vllm_page(100_000, ranks=ranks), ranks) as bench:
             bench.sidecar.process.send_signal(signal.SIGSTOP)
-            for rank, number in itertools.product(range(ranks), range(300)):
-                chain = range(number * 1000, (number + 1) * 1000)
-                events = (
-                    removed(*(each - 1000 for each in chain if number)),
-                    stored(*chain, token_ids=token_ids(20_000)),
-                )
-                bench.send([batch(number, *events, rank=rank)], rank)
+            for number in range(300):
+                gone = removed(*range(max(number - 1, 0) * 1000, number * 1000))
+                new = stored(*range(number * 1000, (number + 1) * 1000), token_ids=token_ids(20_000))
+                for rank in range(ranks):
+                    bench.send([batch(number, gone, new, rank=rank)], rank)
             bench.sidecar.process.send_signal(signal.SIGCONT)
             bench.probe()
             down = 0
             while (page := bench.sidecar.scrape()).value("kvgauge_event_batches_total") < bench.sent:
                 down += not page.value("kvcache_source_up")
-            rows.append([str(ranks), bench.peak_memory, str(down), f"{1000 * bench.slowest_probe:.0f} ms"])
+            rows.append([str(ranks), bench.peak_memory, str(down), bench.slowest_probe])
     table(["Ranks", "Peak memory", "Scrapes that read down", "Slowest probe"], rows)
 
 

@@ -4,7 +4,7 @@ import operator
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice, repeat
+from itertools import chain, takewhile
 
 from .sampling import HashSample
 
@@ -13,6 +13,7 @@ SCALES = (2, 4, 8)
 _BEYOND = len(SCALES)
 # Depths are right to within one part in this many of the cache's capacity.
 _RESOLUTION = 256
+_LAST_SHARD = 0b1111
 
 
 @dataclass(slots=True, eq=False)
@@ -31,55 +32,60 @@ class EvictedBlocks:
     """
 
     def __init__(self) -> None:
-        self._generations: dict[int, _Generation] = {}  # By key, the deepest first.
+        # Each block's generation, the deepest first. One large dict would pause for 100 ms whenever it was resized.
+        self._shards: list[dict[int, _Generation]] = [{} for _ in range(_LAST_SHARD + 1)]
         self._bands: list[deque[_Generation]] = [deque() for _ in SCALES]  # Each has its deepest first.
         self._sizes = [0] * (_BEYOND + 1)
 
     def __len__(self) -> int:
-        return len(self._generations)
+        return sum(self._sizes)
 
     def find(self, keys: Iterable[int]) -> list[int]:
         """How many of ``keys`` lie in each band."""
-        found = [0] * (_BEYOND + 1)
-        for generation in filter(None, map(self._generations.get, keys)):
-            found[generation.band] += 1
+        found, shards = [0] * (_BEYOND + 1), self._shards
+        for key in keys:
+            if generation := shards[key & _LAST_SHARD].get(key):
+                found[generation.band] += 1
         return found[:_BEYOND]
 
     def take(self, keys: Iterable[int]) -> list[int]:
         """The same as ``find``, for blocks that are cached again and so leave."""
-        found = [0] * (_BEYOND + 1)
-        for generation in filter(None, map(self._generations.pop, keys, repeat(None))):
-            found[generation.band] += 1
-            generation.size -= 1
+        found, shards = [0] * (_BEYOND + 1), self._shards
+        for key in keys:
+            if generation := shards[key & _LAST_SHARD].pop(key, None):
+                found[generation.band] += 1
+                generation.size -= 1
         self._sizes = list(map(operator.sub, self._sizes, found))
         return found[:_BEYOND]
 
     def push(self, keys: list[int], capacity: float) -> None:
         """Add blocks in the order of their eviction from a cache of ``capacity`` blocks."""
-        if len(set(keys)) < len(keys) or not self._generations.keys().isdisjoint(keys):
-            keys = list(dict.fromkeys(keys))
-            self.take(keys)
-        newest, full, start = self._bands[0], max(int(capacity) // _RESOLUTION, 1), 0
+        shards, newest, full, start = self._shards, self._bands[0], max(int(capacity) // _RESOLUTION, 1), 0
         while start < len(keys):
             if not newest or newest[-1].size >= full:
                 newest.append(_Generation())
-            members = keys[start : start + full - newest[-1].size]
-            self._generations.update(zip(members, repeat(newest[-1])))
-            newest[-1].size += len(members)
+            generation = newest[-1]
+            members = keys[start : start + full - generation.size]
+            for key in members:
+                if key in (shard := shards[key & _LAST_SHARD]):
+                    self.take([key])
+                shard[key] = generation
+            generation.size += len(members)
             start += len(members)
         self._sizes[0] += len(keys)
         self._sink(capacity)
 
     def thin(self, sample: HashSample) -> Iterator[None]:
         """Forget the blocks outside ``sample``. It yields between slices of the work."""
-        self._generations = yield from sample.thin(self._generations)
-        yield
         for generation in chain(*self._bands):
             generation.size = 0
-        self._sizes = [0] * (_BEYOND + 1)
-        for generation in self._generations.values():
-            generation.size += 1
-            self._sizes[generation.band] += 1
+        sizes = [0] * (_BEYOND + 1)
+        for number in range(len(self._shards)):
+            self._shards[number] = yield from sample.thin(self._shards[number])
+            for generation in self._shards[number].values():
+                generation.size += 1
+                sizes[generation.band] += 1
+        self._sizes = sizes
 
     def _sink(self, capacity: float) -> None:
         """Move each generation that now lies wholly past its band into the next."""
@@ -96,7 +102,8 @@ class EvictedBlocks:
             if len(generations) > 2 * sizes[band] + _RESOLUTION:
                 self._bands[band] = deque(generation for generation in generations if generation.size)
         # Finding the start of a dict means stepping over all that was deleted there, so this is done seldom.
-        if sizes[_BEYOND] > len(self._generations) // 32:
-            for key in list(islice(self._generations, sizes[_BEYOND])):
-                del self._generations[key]
+        if sizes[_BEYOND] > len(self) // 64:
+            for shard in self._shards:
+                for key, _ in list(takewhile(lambda entry: entry[1].band == _BEYOND, shard.items())):
+                    del shard[key]
             sizes[_BEYOND] = 0

@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.support.processes import Process, free_port
 from tests.support.web import request
 
-BLOCK_TOKENS, CONTEXT, VOCABULARY = 32, 1024, 128
+CONTEXT, VOCABULARY = 1024, 128
 MODEL = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -44,11 +44,11 @@ class Ports:
 class LiveEngine(Process):
     """Its cache holds ``tokens`` tokens, and its replay socket keeps ``replay_batches`` batches."""
 
-    def __init__(self, environment, folder, ports, tokens, replay_batches=10_000, flags=()):
+    def __init__(self, environment, folder, ports, tokens, replay_batches):
         (folder / "config.json").write_text(json.dumps(MODEL))
         self.ports = ports
         events = {"publisher": "zmq", "endpoint": ports.events, "replay_endpoint": ports.replay}
-        command = [Path(environment, "bin/python"), "-m", *self.arguments(folder, tokens).split(), *flags]
+        command = [Path(environment, "bin/python"), "-m", *self.arguments(folder, tokens).split()]
         command += ["--load-format=dummy", "--skip-tokenizer-init", "--dtype=float32", "--served-model-name=tiny"]
         command += ["--host=127.0.0.1", f"--port={ports.web}", "--kv-events-config"]
         command.append(json.dumps(events | self.EVENTS | {"buffer_steps": replay_batches}))
@@ -78,6 +78,7 @@ class LiveEngine(Process):
 
 
 class LiveVllm(LiveEngine):
+    BLOCK_TOKENS = 32
     EVENTS = {"enable_kv_cache_events": True}  # noqa: RUF012
     VARIABLES = {  # noqa: RUF012
         "VLLM_NO_USAGE_STATS": "1",
@@ -91,7 +92,7 @@ class LiveVllm(LiveEngine):
         return f"""
             vllm.entrypoints.openai.api_server --model={folder} --enforce-eager --max-model-len={CONTEXT}
             --max-num-seqs=16 --max-num-batched-tokens=512 --enable-prefix-caching --enable-prompt-tokens-details
-            --block-size={BLOCK_TOKENS} --num-gpu-blocks-override={tokens // BLOCK_TOKENS + 1}
+            --block-size={self.BLOCK_TOKENS} --num-gpu-blocks-override={tokens // self.BLOCK_TOKENS + 1}
             --kv-cache-memory-bytes={64 * 2**20} --gpu-memory-utilization=0.05
         """
 
@@ -106,6 +107,7 @@ class LiveVllm(LiveEngine):
 
 
 class LiveSglang(LiveEngine):
+    BLOCK_TOKENS = 1
     EVENTS = {}  # noqa: RUF012
     VARIABLES = {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_HOST_IP": "127.0.0.1"}  # noqa: RUF012
 

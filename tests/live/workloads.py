@@ -44,10 +44,10 @@ class ChatWorkload(NamedTuple):
         return sum(each.result()[1] for each in turns), sum(each.result()[2] for each in turns)
 
 
-# On a cache of 3,072 tokens, the first leaves room to spare, and the second makes requests queue and be preempted.
+# On a cache of 3,072 tokens, the first leaves room to spare. The others make requests queue, and vLLM preempt them.
 WORKLOADS = {
-    "light": ChatWorkload(200, at_once=4, open_chats=24, system_prompts=(100, 70), question=(20, 90), reply=(10, 40)),
-    "saturated": ChatWorkload(
-        200, at_once=14, open_chats=28, system_prompts=(130, 64, 90), question=(15, 70), reply=(40, 110)
-    ),
+    "light": ChatWorkload(200, 4, open_chats=24, system_prompts=(100, 70), question=(20, 90), reply=(10, 40)),
+    "saturated": ChatWorkload(200, 14, open_chats=28, system_prompts=(130, 64, 90), question=(15, 70), reply=(40, 110)),
+    "long replies": ChatWorkload(110, 16, open_chats=22, system_prompts=(96,), question=(20, 60), reply=(100, 220)),
+    "many chats": ChatWorkload(220, 16, open_chats=50, system_prompts=(64,), question=(60, 160), reply=(30, 80)),
 }
