@@ -53,6 +53,8 @@ class Reading:
     finished_requests: int | None = None
     # Why the cache does not evict as one LRU list, if the page shows that it does not.
     not_lru: str | None = None
+    # A warning to show beside the forecast, if there is one.
+    forecast_caveat: str | None = None
     # Whether the model has a sliding window. The upstream may cache its whole context all the same.
     sliding_window: bool = False
     # Whether a lower tier is another project's, whose KV events may leave out removals.

@@ -88,6 +88,8 @@ def read(page: Page, info: ServerInfo | None = None, loads: Loads | None = None)
         )
         if info:
             _flags(reading, leader, info)
+        else:
+            reading.forecast_caveat = "SGLang's /server_info has not answered, so the forecast assumes LRU eviction."
         readings.append(reading)
     for (model, worker), replica in shared.items():
         whole_worker = Reading(model, worker, elsewhere=tuple(signal for signal in SIGNALS if signal != "prefix_hits"))

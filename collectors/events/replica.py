@@ -156,6 +156,8 @@ class Replica:
         host = tracker.host
         has_host = bool(host.entry_tokens) and not hides_removals(reading, host) if host else "host" in sizes
         reading.forecast = forecast.report(has_host)
+        if reading.forecast_caveat:
+            reading.warnings.append(reading.forecast_caveat)
         if not (counting or fresh):
             reading.warnings.append(_PAUSED)
         # The forecast's own sentence says so while the page shows a queue or a preemption.

@@ -75,7 +75,8 @@ sidecar:
   extraArgs: []
   # Variables, such as those that have NVIDIA's runtime show the sidecar the node's GPUs.
   env: []
-  # Laid over requests of 20m and 64Mi and a memory limit of 256Mi. Events add 200 bytes a block to both sizes.
+  # Laid over requests of 20m and 64Mi and a memory limit of 256Mi. Events add 200 bytes a block to the request,
+  # and raise the limit to 64Mi above it.
   # If you set one size past the other, set both.
   resources: {}
   securityContext:

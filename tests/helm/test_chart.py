@@ -131,7 +131,7 @@ def test_events_meet_on_loopback_and_get_their_memory(engine):
     ]
     assert not settings(sidecar)["push_expect"]
     # 200 MB are 191 MiB.
-    assert [sidecar["resources"][kind]["memory"] for kind in ("requests", "limits")] == ["255Mi", "447Mi"]
+    assert [sidecar["resources"][kind]["memory"] for kind in ("requests", "limits")] == ["255Mi", "319Mi"]
 
 
 def test_shared_events_are_bound_by_the_engine_and_open_only_to_the_router():

@@ -87,7 +87,7 @@ kvgauge.sidecar, kvgauge.volumes, kvgauge.engineEnv, kvgauge.podLabels and kvgau
 {{- $blocks := ternary 0 (int64 .Values.events.maxBlocks) (empty .Values.events.upstream) -}}
 {{- $events := div (add (mul $blocks 200) 1048575) 1048576 -}}
 {{- $requests := dict "cpu" "20m" "memory" (printf "%dMi" (add 64 $events)) -}}
-{{- $limits := dict "memory" (printf "%dMi" (add 256 $events)) -}}
+{{- $limits := dict "memory" (printf "%dMi" (max 256 (add 128 $events))) -}}
 {{- mergeOverwrite (dict "requests" $requests "limits" $limits) .Values.sidecar.resources | toYaml -}}
 {{- end }}
 

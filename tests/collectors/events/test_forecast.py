@@ -175,3 +175,8 @@ def test_sglang_has_a_forecast_only_for_one_lru_pool(lines, policy, cause):
     found = finding(Follower().read(SGLANG + lines, info=ServerInfo(radix_eviction_policy=policy)))
     assert found.reason == ("unsupported" if cause else None)
     assert cause is None or cause in found.fix
+
+
+def test_an_eviction_policy_that_could_not_be_read_is_pointed_out():
+    assert "assumes LRU" in warnings_of(Follower().read(SGLANG))
+    assert warnings_of(Follower().read(SGLANG, info=ServerInfo(radix_eviction_policy="lru"))) == ""
