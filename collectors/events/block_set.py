@@ -35,6 +35,7 @@ class BlockSet:
         self.evicted = EvictedBlocks()
         self.making_room: list[int] = []  # The latest evictions, whose space no store has taken yet.
         self.changes = BatchChanges()
+        self.balance_is_exact = True  # False once the number of stores has had to be estimated.
         # These cover all blocks and not just the sample, and are brought up to date after each batch.
         self.growth = 0  # How many more blocks the medium holds than when this set began.
         self.seen = 0  # How many of its blocks were stored since then.
@@ -84,8 +85,14 @@ class BlockSet:
             self._doubtful_copies[key] = self._doubtful_copies.get(key, 0) + 1
         self._all_doubtful += len(keys)
 
-    def drop_doubtful_copies(self) -> None:
+    def drop_doubtful_copies(self, weight: int) -> int:
+        """Take back those copies, and return how many blocks they stood for."""
+        dropped = weight * self._all_doubtful
+        self._balance -= dropped
+        self._corrections += self._all_doubtful * (weight > 1)
         self._doubtful_copies, self._all_doubtful = {}, 0
+        self._recount(weight)
+        return dropped
 
     def remove(self, keys: list[int]) -> None:
         changes, copies = self.changes, self._copies
@@ -117,13 +124,14 @@ class BlockSet:
         self._balance += weight * (without_effect[1] - without_effect[0])
         self._corrections += sum(without_effect) * (weight > 1)
         self._stores_without_effect = 0
+        self._recount(weight)
 
-    def recount(self, weight: int, stores_are_reliable: bool) -> None:
+    def _recount(self, weight: int) -> None:
         """Bring the counts up to date: from the balance, which is usually exact, or else from the sample."""
         held = len(self.blocks) + self._all_copies + self._all_doubtful
         by_sample = weight * held - self.removed_older
         noise = math.sqrt((weight - 1) * (weight * (held + 1) + self.removed_older))
-        balance_is_better = stores_are_reliable and self._corrections <= held
+        balance_is_better = self.balance_is_exact and self._corrections <= held
         agrees = abs(self._balance - by_sample) <= 5 * noise
         self.growth = self._balance if balance_is_better and agrees else by_sample
         self.seen = max(self.growth + self.removed_older, 0)

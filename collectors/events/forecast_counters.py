@@ -1,6 +1,6 @@
 """The forecast's exported counters: the sum of one window after another."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import cast
 
 from ...forecast.evictions import SCALES
@@ -26,7 +26,7 @@ class ForecastCounters:
         self._queries = 0
         self._hits = 0
         self._gains: defaultdict[Series, float] = defaultdict(float)
-        self._unmeasured: defaultdict[Series, int] = defaultdict(int)  # The lookups that a series has no figure for.
+        self._unmeasured_misses: Counter[Series] = Counter()  # Those of the time in which a series was not warm.
         self._shown: dict[Series, int] = {}
 
     @property
@@ -40,22 +40,21 @@ class ForecastCounters:
         return shown | {("device", SCALES[0])}
 
     def update(self, window: ForecastWindow, measured: Measured, fair_sample: int) -> None:
-        """Take a window's latest figures. ``fair_sample`` is how many lookups give a steady hit ratio."""
+        """Take a window's latest figures. ``fair_sample`` is how many misses give a steady share."""
         if window is not self._window:
             self._close()
         self._window, self._open = window, measured
-        if measured.queries >= fair_sample:
+        if measured.misses >= fair_sample:
             for series in sorted(measured.gains):
-                if self._unmeasured[series]:
+                if self._unmeasured_misses[series]:
                     self._bring_level(series)
 
     def report(self, with_host: bool) -> ForecastReport:
         hits = self._hits + self._open.hits
         tiers: dict[Tier, dict[Scale, int]] = {"device": {}, "host": {}}
         for series, gain in sorted(self._open.gains.items()):
-            if not self._unmeasured[series]:
-                # Events can be a moment ahead of the page, so the hits are capped at the lookups.
-                tokens = min(round(hits + self._gains[series] + gain), self.queries)
+            if not self._unmeasured_misses[series]:
+                tokens = round(hits + self._gains[series] + gain)
                 self._shown[series] = max(self._shown.get(series, 0), tokens)
                 tiers[series[0]][cast(Scale, str(series[1]))] = self._shown[series]
         return ForecastReport(
@@ -72,11 +71,11 @@ class ForecastCounters:
             if series in self._open.gains:
                 self._gains[series] += self._open.gains[series]
             else:
-                self._unmeasured[series] += self._open.queries
+                self._unmeasured_misses[series] += self._open.misses
 
     def _bring_level(self, series: Series) -> None:
-        """Start a late series as if it had always gained as it does now, so that it shares the others' lookups."""
+        """Start a late series as if it had always saved its present share of the misses."""
         tier, scale = series
-        added = self._open.gains[series] * self._unmeasured.pop(series) / self._open.queries
+        added = self._open.gains[series] * self._unmeasured_misses.pop(series) / self._open.misses
         smaller = [self._gains[tier, each] for each in SCALES if each < scale]
         self._gains[series] = max([self._gains[series] + added, *smaller])

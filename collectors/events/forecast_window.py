@@ -48,6 +48,10 @@ class Measured(NamedTuple):
     hits: int
     gains: dict[Series, float]
 
+    @property
+    def misses(self) -> int:
+        return max(self.queries - self.hits, 0)
+
 
 class ForecastWindow:
     """A stretch of time that began at a page, and in which no event was lost.
@@ -97,7 +101,9 @@ class ForecastWindow:
         ):
             gains["device", scale] = max(returned - (placed and placed * returned_below / below) - no_misses, 0)
             gains["host", scale] = max(host_returns * host_tokens - max(page.reloaded - below, 0), 0)
-        return Measured(page.queries, page.hits, {each: gains[each] for each in self.series & series})
+        # Events can be a moment ahead of the page, so a gain is capped at the misses.
+        misses = max(page.queries - page.hits, 0)
+        return Measured(page.queries, page.hits, {each: min(gains[each], misses) for each in self.series & series})
 
     def _recomputed_after_preemption(self, now: UpstreamCounts, block_tokens: int) -> float:
         """A resumed request stores its own blocks again, which look like evicted ones but were never looked up.

@@ -9,7 +9,7 @@ from .tier_counters import TierCounters
 # A medium counts as wholly known once the blocks that were seen to enter it fill this share of it.
 _NEARLY_FULL = 0.98
 # Removals are taken to mean that a medium is full only if the blocks that were seen to enter it fill this share.
-_PLAUSIBLY_FULL = 0.25
+_PLAUSIBLY_FULL = 0.1
 _TIER_OF_MEDIUM: dict[str, Tier] = {
     "gpu": "device",
     "cpu": "host",
@@ -50,6 +50,7 @@ class Medium:
         self.counters = TierCounters()  # In entries.
         self.announced_tokens = 0  # An entry's length, if the events have shown it.
         self.has_removed = False
+        self.shares_hashes = False  # Whether it was seen to store a block under the hash that the device uses.
         self.store_only = False  # Whether it has grown past belief without a removal, and is no longer tracked.
         self.begin(from_empty)
 

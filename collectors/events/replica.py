@@ -68,15 +68,14 @@ class Replica:
         counted_until = old.counted_until if old.next_sequence is None else old.last_batch_time
         disk_starts_empty = old.tracker.disk_starts_empty and not had_disk
         self.run = PublisherRun(old.tracker.max_blocks, self.faults, counted_until, disk_starts_empty)
-        self.run.first_needed_batch = old.first_needed_batch
 
     def join(self, backend: str, reading: Reading, restarts: int) -> None:
         """Add residency and the forecast to ``reading``. ``restarts`` is how many restarts the pages have shown."""
         counts = _counts(reading)
         self._notice_restart(restarts, reading.prefix_cache.query_tokens)
         run = self.run
-        # SGLang's batch 0 goes out before anyone can subscribe, and stores nothing, so missing it costs nothing.
-        run.first_needed_batch = 1 if backend == "sglang" else 0
+        if backend != "sglang":
+            run.needs_batch_zero()
         run.tracker.set_layout(_layout(reading))
         if counts and reading.prefix_cache.backend != "none":
             run.compare_with_page(counts, self.connected)
@@ -154,8 +153,12 @@ class Replica:
             reading.absent["forecast"] = self._why_absent(counts.queries)
             return
         host = tracker.host
-        has_host = bool(host.entry_tokens) and not hides_removals(reading, host) if host else "host" in sizes
-        reading.forecast = forecast.report(has_host)
+        has_host = host and host.entry_tokens and host.shares_hashes and not hides_removals(reading, host)
+        reading.forecast = forecast.report(with_host=bool(has_host))
+        if host and host.has_removed and not host.shares_hashes:
+            reading.warnings.append("The host tier has no forecast: its hashes are not those of the device.")
+        elif has_host and not reading.forecast.tier_hit_tokens:
+            reading.warnings.append("The host tier has no forecast until it has turned over: KV events were missed.")
         if reading.forecast_caveat:
             reading.warnings.append(reading.forecast_caveat)
         if not (counting or fresh):

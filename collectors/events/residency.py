@@ -61,21 +61,18 @@ def _add_tier(reading: Reading, tracker: Tracker, tier: Tier, media: list[Medium
             return f"The {tier} tier's blocks are absent until it has turned over, because KV events were missed."
         entries, blocks = entries + occupancy.entries, blocks + occupancy.entries * blocks_in_entry
         exact &= occupancy.exact
+    capacity = first.capacity
+    if capacity and tracker.sample.weight > 1 and entries > capacity:  # A count from a sample can overshoot.
+        entries, blocks = capacity, blocks * capacity / entries
     setattr(reading.residency, f"{tier}_blocks", round(blocks))
 
-    capacity = first.capacity
     if not capacity and tier == "host" and tracker.layout.own_host_tier:
         if not exact or first.contents.removed < first.size:
             return "The host tier's size and fill are absent: its page does not state them, as vLLM does from 0.34."
         capacity, report.capacity_tokens = first.size, first.size * first.entry_tokens
     if not entries and report.resident_ratio:  # The page's gauges can be left from before a flush.
         report.resident_ratio = None if reading.schedule.active_seqs else 0.0
-    elif report.resident_ratio is None and capacity and entries <= capacity * _allowance(tracker):
+    elif report.resident_ratio is None and capacity and entries <= capacity:
         # A running request's last block has no hash yet, and so no event.
-        report.resident_ratio = max(min(entries / capacity, 1), report.pinned_ratio or 0)
+        report.resident_ratio = max(entries / capacity, report.pinned_ratio or 0)
     return None if exact else f"The {tier} tier's blocks are an estimate: some date from before a gap in events."
-
-
-def _allowance(tracker: Tracker) -> float:
-    """How far past the capacity a true count can lie, which only a sample's can."""
-    return 1 if tracker.sample.weight == 1 else 1.1

@@ -54,6 +54,10 @@ def settle_returns(
         if medium.tier == "host":
             for keys in _slices(changes.entered):
                 medium.contents.evicted.take(keys)
+                if not medium.shares_hashes:
+                    medium.shares_hashes = not device.contents.holds_none(keys) or any(
+                        device.contents.evicted.find(keys)
+                    )
                 yield
             yield from _push(medium, changes.left, weight)
 

@@ -11,6 +11,9 @@ from .wire import Message
 
 State = Literal["unknown", "catching_up", "warming", "known", "silent"]
 
+# A page whose counters stand still while this share of the cache is stored is older than the events.
+_SKEW = 0.1
+
 
 class PublisherRun:
     """The position in a run's numbered batches, its tracker, and the forecast's open window. A restart replaces it.
@@ -27,15 +30,22 @@ class PublisherRun:
         self.next_sequence: int | None = None  # None until a batch has been taken.
         self.last_batch_time = 0.0
         self.catching_up = False  # The subscriber sets this while it replays the time before the first live batch.
-        self.first_needed_batch = 0  # The number of the earliest batch that can hold events.
+        # SGLang's batch 0 goes out before anyone can subscribe, and stores nothing, so missing it costs nothing.
+        # Until a page shows which upstream this is, it may be SGLang.
+        self.first_needed_batch = 1
+        self.busy = False  # It sets this while batches are waiting, so that the events may lag the page.
+        self.quiet = False  # It sets this once no batch has come for some seconds.
         self.window: ForecastWindow | None = None
         self._faults = faults
+        self._first_sequence = 0
         self._uncounted_below = 0
         self._silent = False
-        self._batch_since_page = False
+        self._heard_since_page = False
         self._page: UpstreamCounts | None = None
         self._stored_at_page = 0
-        self._unexplained = 0
+        self._unexplained = 0  # Missed tokens that the stores up to the last page do not account for.
+        # Whether the last page and the events described the same moment. Only then may a window begin or end.
+        self._in_step = True
         self._lagging_at: UpstreamCounts | None = None
 
     @property
@@ -59,6 +69,10 @@ class PublisherRun:
             warm += [("host", scale) for scale in SCALES if host.has_evicted_enough_for(scale)]
         return frozenset(warm)
 
+    @property
+    def _lags_the_page(self) -> bool:
+        return self._unexplained > self.tracker.device.size * self.tracker.device.entry_tokens > 0
+
     def has_taken(self, message: Message) -> bool:
         """Whether a batch with this number has been taken."""
         return self.next_sequence is not None and message.sequence < self.next_sequence
@@ -66,16 +80,19 @@ class PublisherRun:
     def apply(self, message: Message) -> Iterator[None]:
         """Take the next batch, yielding between slices."""
         if self.next_sequence is None:
+            self._first_sequence = message.sequence
             if message.sequence > self.first_needed_batch:
                 self.tracker.lose_events()
         elif message.sequence != self.next_sequence:
             self._faults.gaps += 1
             self.tracker.lose_events()
+            self._stored_at_page = 0
         counted = not self.catching_up or message.time > self.counted_until
         if self.catching_up and self.window and (self.window.start.queries or not counted):
             self.window = None
         self.next_sequence, self.last_batch_time = message.sequence + 1, message.time
-        self._batch_since_page, self._silent = True, False
+        if message.raw_events:
+            self._heard_since_page, self._silent, self.quiet, self._unexplained = True, False, False, 0
         yield from self.tracker.apply(message, counted)
         if not counted:
             self._stored_at_page, self._uncounted_below = self.tracker.totals.stored_tokens, message.sequence + 1
@@ -84,6 +101,12 @@ class PublisherRun:
         """A batch that the replay brought first has also come live. So it is new, and was not counted before."""
         if self.counted_until == math.inf and message.sequence < self._uncounted_below:
             yield from self.tracker.count(message)
+
+    def needs_batch_zero(self) -> None:
+        """The upstream is one whose first batch can hold events."""
+        if self.first_needed_batch == self._first_sequence == 1:
+            self.tracker.lose_events()
+        self.first_needed_batch = 0
 
     def start_from_zero(self) -> None:
         """The page has shown this run's start, so its counters cover the same time as the run's events."""
@@ -105,15 +128,16 @@ class PublisherRun:
             # Where one kind of layer misses, the others compute their cached blocks again, so copies are common.
             tracker.decide_repeated_stores(are_hits=look_like_hits and tracker.is_one_list)
 
-        if self._batch_since_page:
-            self._unexplained = 0
-        elif since.queries:
+        if since.queries:
             stored_since = max(stored - self._stored_at_page, 0)
             self._unexplained = max(self._unexplained + since.unexplained_misses(stored_since, device.entry_tokens), 0)
-            self._silent |= not connected or self._unexplained > device.size * device.entry_tokens > 0
-        if since.queries or self._page is None:
+        served_unheard = since.queries > 0 and not self._heard_since_page
+        self._silent |= (served_unheard and not connected) or (self._lags_the_page and (served_unheard or self.quiet))
+        if since.queries or since.generated or self._page is None:
             self._stored_at_page = stored
-        self._page, self._batch_since_page = now, False
+        page_is_behind = stored - self._stored_at_page > _SKEW * device.size * device.entry_tokens
+        self._in_step = self._page is None or not (self.busy or page_is_behind)
+        self._page, self._heard_since_page = now, False
 
     def wants_page(self, required: Set[Series]) -> bool:
         """Whether a window is due to begin or end. That should not have to wait for a scrape."""
@@ -132,10 +156,10 @@ class PublisherRun:
         window = self.window if self.window and self.window.is_intact(tracker) else None
         if window and self.next_sequence is None and now.queries > window.start.queries:
             return  # The first batch will show whether any came before it.
-        if window and (measured := window.measure(now, tracker, warm)):
+        if window and not self._lags_the_page and (measured := window.measure(now, tracker, warm)):
             self._lagging_at = None
             yield window, measured
-            if warm == window.series and not window.is_long(tracker):
+            if not self._in_step or (warm == window.series and not window.is_long(tracker)):
                 return
         elif window:
             # The events may be on their way. If the page has moved on and they are still short, they never came.
@@ -143,6 +167,6 @@ class PublisherRun:
             if now.queries == self._lagging_at.queries:
                 return
         self.window, self._lagging_at = None, None
-        if required <= warm:
+        if required <= warm and self._in_step:
             self.window = ForecastWindow(now, tracker.totals, warm)
             yield self.window, Measured(0, 0, dict.fromkeys(warm, 0))

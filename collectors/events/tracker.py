@@ -17,6 +17,7 @@ MAX_MEDIA = 16
 _MAX_TIMES_THE_DEVICE = 16
 # The kinds of cache in vLLM that keep each block of a request until the request ends.
 _WHOLE_CONTEXT_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
+_RARE = 0.01
 _GROUP_SALT = 0x2545F4914F6CDD1
 
 
@@ -54,9 +55,10 @@ class Tracker:
         self.unbroken = True  # Whether every event of the run has been seen.
         self.grouped = False  # Whether events have named several cache groups, as a hybrid model's do.
         self.kind: str | None = None  # The kind of cache that the events name, if they do.
-        self.announces_hits = False  # Whether requests announce the blocks that they hit as stored.
         self.undecided_stores = 0  # Blocks that were announced again, and that may be either hits or second copies.
         self._faults = faults
+        self._all_stores = 0
+        self._hits_among_stores = 0
         self._chunk_length = ChunkLength()
 
     def __len__(self) -> int:
@@ -79,6 +81,11 @@ class Tracker:
         """Whether, as far as the events show, the device is one list of blocks that are evicted only to make room."""
         return self.keeps_whole_contexts and not self.grouped
 
+    @property
+    def announces_hits(self) -> bool:
+        """Whether requests announce the blocks that they hit as stored, so often that it cannot be chance."""
+        return self._hits_among_stores > _RARE * self._all_stores
+
     def set_layout(self, layout: Layout) -> None:
         self.layout = layout
         for medium in self.media:
@@ -94,9 +101,7 @@ class Tracker:
     def decide_repeated_stores(self, are_hits: bool) -> None:
         """Settle what the prompts were that had been announced although they were cached already."""
         if are_hits:
-            self.announces_hits = True
-            self.device.contents.drop_doubtful_copies()
-            self.device.contents.recount(self.sample.weight, stores_are_reliable=False)
+            self._hits_among_stores += self.device.contents.drop_doubtful_copies(self.sample.weight)
         else:
             self.device.counters.stored += self.undecided_stores
         self.undecided_stores = 0
@@ -147,22 +152,30 @@ class Tracker:
         contents, first = medium.contents, step.events[0]
         self._learn_from(medium, step)
         keys = [] if medium.store_only else self.sample.keys(step.hashes, _salt(first))
+        self._all_stores += len(step.hashes)
         if medium is not self.device or (contents.holds_none(keys) and not self.announces_hits):
             contents.changes.stored += len(step.hashes)
             contents.store(keys, time)
-            return
-        # A request may announce its hits as a store of the prompt's beginning, which then is all cached already.
-        for event in step.events:
-            keys = self.sample.keys(event.block_hashes, _salt(event))
-            repeats_a_beginning = event.parent_block_hash is None and contents.holds_all(keys)
-            if repeats_a_beginning and self.announces_hits:
-                continue
-            if repeats_a_beginning and keys:
-                contents.changes.announced_again += len(event.block_hashes)
-                contents.store_doubtfully(keys)
-            else:
-                contents.changes.stored += len(event.block_hashes)
-                contents.store(keys, time)
+        else:
+            for event in step.events:
+                self._store_unless_a_hit(event, time)
+
+    def _store_unless_a_hit(self, event: Stored, time: float) -> None:
+        """A request may announce its hits as a store of the prompt's beginning, which then is all cached already."""
+        contents, weight, blocks = self.device.contents, self.sample.weight, len(event.block_hashes)
+        keys = self.sample.keys(event.block_hashes, _salt(event))
+        if event.parent_block_hash is None and self.announces_hits and blocks:
+            # A prompt with no block in the sample cannot be judged, so those with one stand in for it.
+            blocks = round(blocks / (1 - (1 - 1 / weight) ** blocks)) if keys else 0
+            contents.balance_is_exact &= weight == 1
+        if event.parent_block_hash is not None or not keys or not contents.holds_all(keys):
+            contents.changes.stored += blocks
+            contents.store(keys, time)
+        elif self.announces_hits:
+            self._hits_among_stores += blocks
+        else:
+            contents.changes.announced_again += blocks
+            contents.store_doubtfully(keys)
 
     def _learn_from(self, medium: Medium, step: StoreStep) -> None:
         """Note what stores show about the kind of cache, and about the length of the medium's entries."""
@@ -201,7 +214,6 @@ class Tracker:
                 continue
             changed.append((medium, changes))
             medium.contents.end_batch(weight)
-            medium.contents.recount(weight, stores_are_reliable=medium is not self.device or not self.announces_hits)
             if counted:
                 medium.counters.stored += changes.stored
                 medium.counters.removed += changes.removed

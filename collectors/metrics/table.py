@@ -101,7 +101,9 @@ EVENTS_MALFORMED = metric("kvgauge_events_malformed_total", "KV event messages a
 EVENT_GAPS = metric("kvgauge_event_gaps_total", "Times that KV events were lost, and the tracked blocks dropped.")
 EVENT_BLOCKS = metric("kvgauge_event_tracked_blocks", "Cached and evicted blocks held, against --events.max-blocks.")
 EVENT_SAMPLE = metric("kvgauge_event_sample_ratio", "The share of blocks that is tracked; of several ranks, the least.")
-EVENT_RANKS = metric("kvgauge_event_ranks", "Ranks whose KV events are in this state. A known one has every figure.")
+EVENT_RANKS = metric(
+    "kvgauge_event_ranks", "Ranks whose KV events are in this state. In known, every device scale counts."
+)
 COLLECTOR_SUCCESS = metric("kvgauge_scrape_collector_success", "1 if the collector worked in this scrape, else 0.")
 COLLECTOR_DURATION = metric("kvgauge_scrape_collector_duration_seconds", "Time that the collector took in this scrape.")
 

@@ -118,7 +118,7 @@ class EventFeeds:
             feed.replicas[rank] = Replica(self._max_blocks)
             replicas = [replica for each in self._feeds.values() for replica in each.replicas.values()]
             for replica in replicas:
-                replica.run.tracker.max_blocks = self._max_blocks // len(replicas)
+                replica.run.tracker.max_blocks = max(self._max_blocks // len(replicas), 1)
         return feed.replicas[rank]
 
     def _subscribe(self, feed: _Feed, rank: int, endpoint: str, bind: bool, replay: str | None) -> "Subscriber":

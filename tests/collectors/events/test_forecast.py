@@ -63,6 +63,36 @@ def test_after_a_late_start_each_scale_joins_when_it_can_count_and_shares_the_ot
     assert "would have served 0%, against 0% now (4 times: 0%, 8 times: 100%)" in finding(turnovers[-1]).text
 
 
+def test_a_scale_that_joins_after_a_change_in_traffic_carries_no_surplus():
+    engine = SimulatedEngine(100)
+    engine.serve([-1])
+    follower, looping = Follower(engine.page()), cycle(600)
+    serve(engine, follower, looping, 25)
+    serve(engine, follower, itertools.repeat(list(range(-10, 0))), 500)
+    for _ in range(12):
+        before = forecast_of(serve(engine, follower, looping, 10))
+    after = forecast_of(serve(engine, follower, ([block] for block in itertools.count(10**6)), 200))
+    assert (after["queries"] - before["queries"], after["device", 8] - before["device", 8]) == (3200, 0)
+
+
+def test_no_first_window_begins_while_batches_are_waiting():
+    engine, prompts = SimulatedEngine(100), cycle(600)
+    engine.serve([-1])
+    follower = Follower(engine.page())
+    follower.replica.run.busy = True
+    assert serve(engine, follower, prompts, 30).reason("forecast") == "incomplete"
+    follower.replica.run.busy = False
+    assert follower.read(engine.page()).reason("forecast") is None
+
+
+def test_no_window_begins_or_ends_at_a_page_that_is_older_than_the_events():
+    engine = SimulatedEngine(100)
+    follower, old_page = Follower(engine.page()), engine.page()
+    follower.take(*map(engine.serve, itertools.islice(cycle(600), 500)))
+    follower.read(old_page)
+    assert forecast_of(follower.read(engine.page()))["device", 8] == engine.truth["device", 8] > 0
+
+
 def test_a_page_is_wanted_as_soon_as_the_forecast_can_begin():
     engine, prompts = SimulatedEngine(100), cycle(600)
     for prompt in itertools.islice(prompts, 120):
@@ -119,6 +149,17 @@ def test_evictions_that_make_room_for_the_next_batch_do_not_deepen_its_blocks():
     engine.send(removed(8, 7, 6, 5))
     engine.send(stored(1, 2, 3, 4))
     assert engine.scrape(192).value(FORECAST, scale="2") == 64
+
+
+@pytest.mark.parametrize(
+    ("events", "has_forecast"),
+    [([], False), ([stored(7, 8, medium="CPU"), removed(7, medium="CPU")], False), ([stored(1, medium="CPU")], True)],
+    ids=["no events", "other hashes", "the device's hashes"],
+)
+def test_a_host_tier_has_a_forecast_only_if_its_blocks_can_be_followed(events, has_forecast):
+    engine = ScriptedEngine(more_lines='vllm:kv_offload_config_info{cpu_kv_cache_size_tokens="6400"} 1\n')
+    engine.send(stored(1), *events)
+    assert (("host", 2) in forecast_of(engine.scrape(16))) == has_forecast
 
 
 def test_a_queue_is_remembered_after_it_has_drained():

@@ -59,6 +59,15 @@ def test_an_idle_sglang_confirms_the_count_at_once(running, blocks):
     assert follower.read(sglang_page(40, running)).value(BLOCKS) == blocks
 
 
+@pytest.mark.parametrize(
+    ("page", "blocks"), [(sglang_page(9, running=1), 2), (vllm_page(), None)], ids=["sglang", "vllm"]
+)
+def test_only_sglangs_first_batch_may_be_missed_even_before_the_first_page(page, blocks):
+    follower = Follower()
+    follower.take(batch(1, stored(1, 2, size=1)))
+    assert follower.read(page).value(BLOCKS) == blocks
+
+
 def test_after_a_flush_sglangs_stale_gauges_are_not_shown_beside_no_blocks():
     follower = Follower()
     follower.take(batch(0, stored(*range(22), size=1)), batch(1, CLEARED))
@@ -73,6 +82,22 @@ def test_requests_that_fill_no_block_do_not_make_a_publisher_silent():
     page = vllm_page(queries=10_000) + 'vllm:request_success_total{engine="0"} 900\n'
     assert engine.read(page).value(BLOCKS) == 1
     assert engine.read(vllm_page(queries=20_000)).reason("residency") == "incomplete"
+
+
+@pytest.mark.parametrize("empty_batches", [False, True])
+def test_a_publisher_that_falls_silent_between_two_pages_moves_no_forecast(empty_batches):
+    engine = ScriptedEngine()
+    for start in range(0, 1000, 100):
+        engine.send(removed(*range(max(start - 100, 0), start)), stored(*range(start, start + 100)))
+    before = forecast_of(engine.scrape(16_000))
+    engine.send(removed(999), stored(1000))
+    assert forecast_of(engine.scrape(24_000)) == before
+    if empty_batches:
+        engine.send()
+    else:
+        engine.replica.run.quiet = True
+    page = engine.scrape(24_000 + empty_batches)
+    assert (page.reason("residency"), page.reason("forecast")) == ("incomplete", "incomplete")
 
 
 def test_events_that_arrive_after_their_page_are_still_counted():

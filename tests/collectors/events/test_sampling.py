@@ -6,7 +6,7 @@ import random
 import pytest
 
 from kvgauge.forecast.sampling import HashSample
-from tests.collectors.events.support import BLOCKS, Follower, ScriptedEngine, forecast_of, warnings_of
+from tests.collectors.events.support import BLOCKS, STORED, Follower, ScriptedEngine, forecast_of, warnings_of
 from tests.support.events import batch, removed, stored, vllm_page
 from tests.support.simulated_engine import SimulatedEngine, chats
 
@@ -67,6 +67,19 @@ def test_stores_of_blocks_that_are_there_do_not_inflate_a_sampled_count(medium):
         follower.take(batch(sequence, stored(*prompt, medium=medium)))
     page = follower.read(vllm_page(40_000, queries=10**6, hits=10**5))
     assert max(page.by("tier", BLOCKS).values()) == pytest.approx(sum(map(len, prompts)), rel=0.02)
+
+
+@pytest.mark.parametrize(("repeats", "error"), [(1, 0.003), (3000, 0.05)], ids=["once", "all along"])
+def test_announced_hits_hide_no_short_prompt_from_a_sampled_counter(repeats, error):
+    follower, chance = Follower(vllm_page(40_000, queries=0)), random.Random(0)
+    follower.replica.run.tracker.sample = HashSample(8)
+    hot = [chance.getrandbits(64) for _ in range(30)]
+    for sequence in range(3000):
+        new = stored(*(chance.getrandbits(64) for _ in range(5)))
+        follower.take(batch(sequence, new, *[stored(*hot)] * (sequence <= repeats)))
+        if sequence % 1000 == 999:
+            page = follower.read(vllm_page(40_000, queries=600 * sequence, hits=500 * sequence))
+    assert (page.value(STORED), page.value(BLOCKS)) == pytest.approx((15_030, 15_030), rel=error)
 
 
 def test_the_sample_is_whole_again_after_a_restart():

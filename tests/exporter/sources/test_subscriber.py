@@ -232,6 +232,13 @@ def test_each_rank_has_its_own_publisher(named):
             assert after(sidecar, 2).by("dp_rank", BLOCKS) == {"0": 2, "1": 3}
 
 
+def test_a_limit_below_the_number_of_ranks_still_works():
+    with FakeUpstream(vllm_page(ranks=2)) as upstream, Publisher() as publisher:
+        with following(upstream, publisher, "--events.max-blocks=1") as sidecar:
+            publisher.send(batch(0, stored(1, 2, 3), rank=1))
+            assert after(sidecar, 1).value(BLOCKS) == 3
+
+
 def test_malformed_messages_are_counted_and_skipped_and_prompts_are_never_shown():
     with FakeUpstream(vllm_page()) as upstream, Publisher() as publisher:
         with following(upstream, publisher, "--log.level=debug") as sidecar:
