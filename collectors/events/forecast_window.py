@@ -88,19 +88,23 @@ class ForecastWindow:
         below = new.below_tokens - old.below_tokens
         # A tier that has yet to announce a removal may be dropping blocks silently, so it places none.
         placed = min(page.reloaded, below) if all(medium.has_removed for medium in tracker.lower.values()) else 0
-        no_misses = page.reloaded - placed + self._recomputed_after_preemption(now, block_tokens)
-        host_tokens = tracker.host.entry_tokens if tracker.host else 0
+        preempted = self._recomputed_after_preemption(now, block_tokens)
+        # After a gap, the host has blocks that were never seen. Their reloads say nothing about those that it evicted.
+        host = tracker.host
+        reloaded_past_host = max(page.reloaded - below, 0) if host and host.contents.from_empty else 0
 
         gains: dict[Series, float] = {}
-        for scale, returned, returned_below, host_returns in zip(
+        for scale, returned, returned_below, returned_past_host, host_returns in zip(
             SCALES,
             _by_scale(new.returned_tokens, old.returned_tokens),
             _by_scale(new.returned_below_tokens, old.returned_below_tokens),
+            _by_scale(new.returned_past_host_tokens, old.returned_past_host_tokens),
             _by_scale(new.host_returns, old.host_returns),
             strict=True,
         ):
-            gains["device", scale] = max(returned - (placed and placed * returned_below / below) - no_misses, 0)
-            gains["host", scale] = max(host_returns * host_tokens - max(page.reloaded - below, 0), 0)
+            reloaded = (placed and placed * returned_below / below) + page.reloaded - placed
+            gains["device", scale] = max(max(returned - reloaded, returned_past_host) - preempted, 0)
+            gains["host", scale] = max(host_returns * host.entry_tokens - reloaded_past_host, 0) if host else 0
         # Events can be a moment ahead of the page, so a gain is capped at the misses.
         misses = max(page.queries - page.hits, 0)
         return Measured(page.queries, page.hits, {each: min(gains[each], misses) for each in self.series & series})

@@ -24,6 +24,8 @@ class EventTotals:
     # The tokens that came to the device while a lower tier held them: all of them, and those that had been evicted.
     below_tokens: int = 0
     returned_below_tokens: list[int] = field(default_factory=_by_band)
+    # After a gap, the returned tokens that the host was seen to evict too, and so were surely computed.
+    returned_past_host_tokens: list[int] = field(default_factory=_by_band)
     # The host's entries that the device computed again after the host had evicted them.
     host_returns: list[int] = field(default_factory=_by_band)
 
@@ -79,6 +81,9 @@ def _count_returns(
             _add(totals.returned_below_tokens, found, weight * (medium.entry_tokens or tokens))
         for medium in held_below:
             _add(totals.host_returns, medium.contents.evicted.find(computed), weight)
+            if not medium.contents.from_empty:
+                found = contents.evicted.find(filter(medium.contents.evicted.__contains__, computed))
+                _add(totals.returned_past_host_tokens, found, weight * (medium.entry_tokens or tokens))
         found = contents.evicted.take(keys)
         found[0] += len(just_evicted.intersection(keys)) if just_evicted else 0
         _add(totals.returned_tokens, found, weight * tokens)

@@ -63,6 +63,18 @@ def test_after_a_late_start_each_scale_joins_when_it_can_count_and_shares_the_ot
     assert "would have served 0%, against 0% now (4 times: 0%, 8 times: 100%)" in finding(turnovers[-1]).text
 
 
+def test_after_a_late_start_reloads_of_unseen_host_blocks_hide_no_gain():
+    engine, prompts = SimulatedEngine(100, host_blocks=300), chats(random.Random(0), 150, 16)
+    for prompt in itertools.islice(prompts, 500):
+        engine.serve(prompt)
+    follower = Follower(engine.page())
+    follower.take(engine.clear())
+    before, truth_before = forecast_of(follower.read(engine.page())), engine.truth.copy()
+    after, truth = forecast_of(serve(engine, follower, prompts, 150)), engine.truth - truth_before
+    assert (before["queries"], after["hits"]) == (0, truth["hits"])
+    assert after["device", 8] == truth["device", 8] > 1.3 * truth["hits"]
+
+
 def test_a_scale_that_joins_after_a_change_in_traffic_carries_no_surplus():
     engine = SimulatedEngine(100)
     engine.serve([-1])

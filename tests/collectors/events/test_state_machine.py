@@ -102,15 +102,11 @@ class EventsMachine(RuleBasedStateMachine):
         self.page, self.within_reach = page, self._scales_that_reach_past_a_gap()
 
     def _scales_that_reach_past_a_gap(self):
-        """Those that could hold blocks whose moves were missed. They are only close, and the others are exact."""
-        tracker = self.follower.replica.run.tracker
-        found = set()
-        for medium in tracker.media:
-            if not medium.contents.from_empty:
-                found |= {(medium.tier, each) for each in SCALES if len(medium.contents.evicted) < each * medium.size}
-        if tracker.host and not tracker.host.contents.from_empty:  # Its unseen blocks can be reloaded.
-            found |= {("device", scale) for scale in SCALES}
-        return found
+        """Those that would still hold blocks whose eviction was missed, and so may read low."""
+        media = (each for each in self.follower.replica.run.tracker.media if not each.contents.from_empty)
+        return {
+            (each.tier, scale) for each in media for scale in SCALES if len(each.contents.evicted) < scale * each.size
+        }
 
     def _check_forecast(self, now):
         """Since the last page, the counters have either stood still or moved as the real caches' did."""
@@ -119,7 +115,10 @@ class EventsMachine(RuleBasedStateMachine):
         if any(moved.values()):
             assert (moved["queries"], moved["hits"]) == (truth["queries"], truth["hits"])
             for name in moved:
-                slack = 0.2 * truth["queries"] + 20 * BLOCK_TOKENS if name in self.within_reach else 0
+                slack = 0.2 * truth["queries"] * (name in self.within_reach)
+                # After a gap, a hot prefix can be reloaded from the host without ever having been seen there.
+                if isinstance(name, tuple) and not self.follower.replica.run.tracker.unbroken:
+                    slack += 40 * BLOCK_TOKENS
                 assert truth[name] - slack <= moved[name] <= truth[name], name
         assert all(now["hits"] <= now[name] <= now["queries"] for name in now)
 
