@@ -62,8 +62,11 @@ def _add_tier(reading: Reading, tracker: Tracker, tier: Tier, media: list[Medium
         entries, blocks = entries + occupancy.entries, blocks + occupancy.entries * blocks_in_entry
         exact &= occupancy.exact
     capacity = first.capacity
-    if capacity and tracker.sample.weight > 1 and entries > capacity:  # A count from a sample can overshoot.
-        entries, blocks = capacity, blocks * capacity / entries
+    # A count from a sample can overshoot the capacity, and an estimate the resident share on SGLang's page.
+    if capacity and (tracker.sample.weight > 1 or not exact):
+        most = capacity if exact or not report.resident_ratio else round(report.resident_ratio * capacity)
+        if entries > most:
+            entries, blocks = most, blocks * most / entries
     setattr(reading.residency, f"{tier}_blocks", round(blocks))
 
     if not capacity and tier == "host" and tracker.layout.own_host_tier:

@@ -16,8 +16,8 @@ pytestmark = pytest.mark.timeout(3600)
 
 ENGINES = {"vllm": LiveVllm, "sglang": LiveSglang}
 TOKENS = 3072
-# Far fewer than one workload sends, so that a restarted sidecar cannot replay the whole run.
-REPLAY_BATCHES = 20
+# So few that a restarted sidecar cannot replay even one turnover of the cache.
+REPLAY_BATCHES = 2
 COUNTERS = {
     "queries": "kvcache_prefix_query_tokens_total",
     "hits": "kvcache_prefix_hit_tokens_total",

@@ -68,6 +68,15 @@ def test_only_sglangs_first_batch_may_be_missed_even_before_the_first_page(page,
     assert follower.read(page).value(BLOCKS) == blocks
 
 
+def test_a_busy_sglang_gets_an_estimate_that_its_page_does_not_contradict():
+    follower = Follower(sglang_page(95, running=2))
+    for number in range(1, 5):
+        gone, new = (range(start * 60, start * 60 + 60) for start in (number - 1, number))
+        follower.take(batch(10 + number, removed(*gone), stored(*new, size=1)))
+    page = follower.read(sglang_page(95, running=2))
+    assert (page.value(BLOCKS), page.reason("forecast")) == (95, None)
+
+
 def test_after_a_flush_sglangs_stale_gauges_are_not_shown_beside_no_blocks():
     follower = Follower()
     follower.take(batch(0, stored(*range(22), size=1)), batch(1, CLEARED))
