@@ -42,7 +42,8 @@ class PublisherRun:
         self._silent = False
         self._heard_since_page = False
         self._page: UpstreamCounts | None = None
-        self._stored_at_page = 0
+        self._stored_at_page = 0  # The tokens stored when the page's counters last moved.
+        self._stores_due = 0  # The tokens that this page showed as computed before their events had come.
         self._unexplained = 0  # Missed tokens that the stores up to the last page do not account for.
         # Whether the last page and the events described the same moment. Only then may a window begin or end.
         self._in_step = True
@@ -134,8 +135,10 @@ class PublisherRun:
         served_unheard = since.queries > 0 and not self._heard_since_page
         self._silent |= (served_unheard and not connected) or (self._lags_the_page and (served_unheard or self.quiet))
         if since.queries or since.generated or self._page is None:
+            computed = since.queries - since.hits + since.reloaded + since.generated
+            self._stores_due = max(computed - (stored - self._stored_at_page), 0)
             self._stored_at_page = stored
-        page_is_behind = stored - self._stored_at_page > _SKEW * device.size * device.entry_tokens
+        page_is_behind = stored - self._stored_at_page - self._stores_due > _SKEW * device.size * device.entry_tokens
         self._in_step = self._page is None or not (self.busy or page_is_behind)
         self._page, self._heard_since_page = now, False
 

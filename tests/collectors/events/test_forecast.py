@@ -105,6 +105,17 @@ def test_no_window_begins_or_ends_at_a_page_that_is_older_than_the_events():
     assert forecast_of(follower.read(engine.page()))["device", 8] == engine.truth["device", 8] > 0
 
 
+def test_a_window_begins_once_the_events_have_caught_up_with_their_page():
+    engine = SimulatedEngine(100)
+    engine.serve([-1])
+    follower = Follower(engine.page())
+    messages = list(map(engine.serve, itertools.islice(cycle(600), 30)))
+    follower.take(*messages[:15])
+    assert follower.read(engine.page()).reason("forecast") == "incomplete"
+    follower.take(*messages[15:])
+    assert follower.read(engine.page()).reason("forecast") is None
+
+
 def test_a_page_is_wanted_as_soon_as_the_forecast_can_begin():
     engine, prompts = SimulatedEngine(100), cycle(600)
     for prompt in itertools.islice(prompts, 120):

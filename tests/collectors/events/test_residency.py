@@ -73,7 +73,7 @@ def test_a_busy_sglang_gets_an_estimate_that_its_page_does_not_contradict():
     for number in range(1, 5):
         gone, new = (range(start * 60, start * 60 + 60) for start in (number - 1, number))
         follower.take(batch(10 + number, removed(*gone), stored(*new, size=1)))
-    page = follower.read(sglang_page(95, running=2))
+    page = follower.read(sglang_page(95, running=2).replace(" 500", " 740"))
     assert (page.value(BLOCKS), page.reason("forecast")) == (95, None)
 
 
