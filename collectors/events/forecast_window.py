@@ -70,7 +70,7 @@ class ForecastWindow:
         return tracker.totals is self._totals
 
     def is_long(self, tracker: Tracker) -> bool:
-        return self._stored_tokens >= _LONGEST * tracker.device.size * tracker.device.entry_tokens > 0
+        return self._stored_tokens >= _LONGEST * tracker.device.size_in_tokens > 0
 
     @property
     def _stored_tokens(self) -> int:
@@ -80,7 +80,7 @@ class ForecastWindow:
         """The window up to the page ``now``. Returns ``None`` if the events lag that page by more than a cache-ful."""
         page, new, old = now.since(self.start), self._totals, self._totals_at_start
         block_tokens = tracker.device.entry_tokens
-        if page.unexplained_misses(self._stored_tokens, block_tokens) > tracker.device.size * block_tokens:
+        if page.unexplained_misses(self._stored_tokens, block_tokens) > tracker.device.size_in_tokens:
             return None
 
         # A block that was reloaded is among the upstream's hits already. The page says how many there were, and the

@@ -78,6 +78,10 @@ class Medium:
         """The capacity, or else the most that the medium was seen to hold, which is the same once it evicts."""
         return self.capacity or self.contents.peak_seen
 
+    @property
+    def size_in_tokens(self) -> int:
+        return self.size * self.entry_tokens
+
     def occupancy(self, evicts_only_when_full: bool, least_turnover: int) -> Occupancy | None:
         """What it holds, or ``None`` while that is unknown. ``least_turnover`` stands in for an unknown capacity."""
         contents, capacity = self.contents, self.capacity

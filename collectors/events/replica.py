@@ -145,7 +145,7 @@ class Replica:
 
         forecast = self._forecast
         for window, measured in run.measure(counts, forecast.required):
-            forecast.update(window, measured, fair_sample=max(tracker.device.size * tracker.device.entry_tokens, 1))
+            forecast.update(window, measured, fair_sample=max(tracker.device.size_in_tokens, 1))
             forecast.requests_queued |= bool(reading.schedule.waiting_seqs)
         counting = run.window is not None and run.state in ("warming", "known")
         fresh = run.state == "unknown" and not counts.queries

@@ -5,14 +5,12 @@ from collections.abc import Iterator, Set
 from typing import Literal
 
 from ...forecast.evictions import SCALES
+from .agreement import PageAgreement
 from .forecast_window import ForecastWindow, Measured, Series, UpstreamCounts
 from .tracker import StreamFaults, Tracker
 from .wire import Message
 
 State = Literal["unknown", "catching_up", "warming", "known", "silent"]
-
-# A page whose counters stand still while this share of the cache is stored is older than the events.
-_SKEW = 0.1
 
 
 class PublisherRun:
@@ -33,27 +31,18 @@ class PublisherRun:
         # SGLang's batch 0 goes out before anyone can subscribe, and stores nothing, so missing it costs nothing.
         # Until a page shows which upstream this is, it may be SGLang.
         self.first_needed_batch = 1
-        self.busy = False  # It sets this while batches are waiting, so that the events may lag the page.
-        self.quiet = False  # It sets this once no batch has come for some seconds.
+        self.agreement = PageAgreement(self.tracker)
         self.window: ForecastWindow | None = None
         self._faults = faults
         self._first_sequence = 0
         self._uncounted_below = 0
-        self._silent = False
-        self._heard_since_page = False
-        self._page: UpstreamCounts | None = None
-        self._stored_at_page = 0  # The tokens stored when the page's counters last moved.
-        self._stores_due = 0  # The tokens that this page showed as computed before their events had come.
-        self._unexplained = 0  # Missed tokens that the stores up to the last page do not account for.
-        # Whether the last page and the events described the same moment. Only then may a window begin or end.
-        self._in_step = True
         self._lagging_at: UpstreamCounts | None = None
 
     @property
     def state(self) -> State:
         if self.catching_up:
             return "catching_up"
-        if self._silent:
+        if self.agreement.silent:
             return "silent"
         if self.next_sequence is None:
             return "unknown"
@@ -70,10 +59,6 @@ class PublisherRun:
             warm += [("host", scale) for scale in SCALES if host.has_evicted_enough_for(scale)]
         return frozenset(warm)
 
-    @property
-    def _lags_the_page(self) -> bool:
-        return self._unexplained > self.tracker.device.size * self.tracker.device.entry_tokens > 0
-
     def has_taken(self, message: Message) -> bool:
         """Whether a batch with this number has been taken."""
         return self.next_sequence is not None and message.sequence < self.next_sequence
@@ -87,16 +72,17 @@ class PublisherRun:
         elif message.sequence != self.next_sequence:
             self._faults.gaps += 1
             self.tracker.lose_events()
-            self._stored_at_page = 0
+            self.agreement.skip_stores()
         counted = not self.catching_up or message.time > self.counted_until
         if self.catching_up and self.window and (self.window.start.queries or not counted):
             self.window = None
         self.next_sequence, self.last_batch_time = message.sequence + 1, message.time
         if message.raw_events:
-            self._heard_since_page, self._silent, self.quiet, self._unexplained = True, False, False, 0
+            self.agreement.heard()
         yield from self.tracker.apply(message, counted)
         if not counted:
-            self._stored_at_page, self._uncounted_below = self.tracker.totals.stored_tokens, message.sequence + 1
+            self._uncounted_below = message.sequence + 1
+            self.agreement.skip_stores()
 
     def seen_live(self, message: Message) -> Iterator[None]:
         """A batch that the replay brought first has also come live. So it is new, and was not counted before."""
@@ -111,7 +97,7 @@ class PublisherRun:
 
     def start_from_zero(self) -> None:
         """The page has shown this run's start, so its counters cover the same time as the run's events."""
-        self._page, self._stored_at_page = UpstreamCounts(), 0
+        self.agreement.start_from_zero()
         if self.tracker.unbroken:
             self.window = ForecastWindow(None, self.tracker.totals, self.warm_series)
 
@@ -120,7 +106,7 @@ class PublisherRun:
         tracker, device = self.tracker, self.tracker.device
         if not now.queries and self.next_sequence is None and self.counted_until == math.inf:
             self.counted_until = -math.inf  # Nothing has happened yet, so all of the run is new.
-        since, stored = now.since(self._page or now), tracker.totals.stored_tokens
+        since = self.agreement.compare(now, connected)
 
         # Both a hit and a second copy are announced as a store. Only a hit shows on the page.
         if device.contents.has_doubtful_copies or tracker.undecided_stores:
@@ -128,19 +114,6 @@ class PublisherRun:
             look_like_hits = since.hits > 0 or (now.hits > 0 and more_stores_than_misses)
             # Where one kind of layer misses, the others compute their cached blocks again, so copies are common.
             tracker.decide_repeated_stores(are_hits=look_like_hits and tracker.is_one_list)
-
-        if since.queries:
-            stored_since = max(stored - self._stored_at_page, 0)
-            self._unexplained = max(self._unexplained + since.unexplained_misses(stored_since, device.entry_tokens), 0)
-        served_unheard = since.queries > 0 and not self._heard_since_page
-        self._silent |= (served_unheard and not connected) or (self._lags_the_page and (served_unheard or self.quiet))
-        if since.queries or since.generated or self._page is None:
-            computed = since.queries - since.hits + since.reloaded + since.generated
-            self._stores_due = max(computed - (stored - self._stored_at_page), 0)
-            self._stored_at_page = stored
-        page_is_behind = stored - self._stored_at_page - self._stores_due > _SKEW * device.size * device.entry_tokens
-        self._in_step = self._page is None or not (self.busy or page_is_behind)
-        self._page, self._heard_since_page = now, False
 
     def wants_page(self, required: Set[Series]) -> bool:
         """Whether a window is due to begin or end. That should not have to wait for a scrape."""
@@ -159,10 +132,10 @@ class PublisherRun:
         window = self.window if self.window and self.window.is_intact(tracker) else None
         if window and self.next_sequence is None and now.queries > window.start.queries:
             return  # The first batch will show whether any came before it.
-        if window and not self._lags_the_page and (measured := window.measure(now, tracker, warm)):
+        if window and not self.agreement.events_lag and (measured := window.measure(now, tracker, warm)):
             self._lagging_at = None
             yield window, measured
-            if not self._in_step or (warm == window.series and not window.is_long(tracker)):
+            if not self.agreement.in_step or (warm == window.series and not window.is_long(tracker)):
                 return
         elif window:
             # The events may be on their way. If the page has moved on and they are still short, they never came.
@@ -170,6 +143,6 @@ class PublisherRun:
             if now.queries == self._lagging_at.queries:
                 return
         self.window, self._lagging_at = None, None
-        if required <= warm and self._in_step:
+        if required <= warm and self.agreement.in_step:
             self.window = ForecastWindow(now, tracker.totals, warm)
             yield self.window, Measured(0, 0, dict.fromkeys(warm, 0))

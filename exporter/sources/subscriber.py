@@ -99,11 +99,11 @@ class Subscriber:
             if self._note_connections():
                 await self._catch_up()
             while frames := _receive(self._live):
-                heard = self._replica.run.busy = True
+                heard = self._replica.run.agreement.busy = True
                 await self._take_live(frames)
                 await self._retry_if_due()
             for replica in (self._replica, *self._last_live):
-                replica.run.busy, replica.run.quiet = False, not ready
+                replica.run.agreement.busy, replica.run.agreement.quiet = False, not ready
             await self._retry_if_due()
             if not ready and not self._peers and not self._bind:
                 # ZeroMQ does not reconnect to a peer that broke the limit on a message's size.

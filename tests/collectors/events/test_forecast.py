@@ -91,9 +91,9 @@ def test_no_first_window_begins_while_batches_are_waiting():
     engine, prompts = SimulatedEngine(100), cycle(600)
     engine.serve([-1])
     follower = Follower(engine.page())
-    follower.replica.run.busy = True
+    follower.replica.run.agreement.busy = True
     assert serve(engine, follower, prompts, 30).reason("forecast") == "incomplete"
-    follower.replica.run.busy = False
+    follower.replica.run.agreement.busy = False
     assert follower.read(engine.page()).reason("forecast") is None
 
 

@@ -104,7 +104,7 @@ def test_a_publisher_that_falls_silent_between_two_pages_moves_no_forecast(empty
     if empty_batches:
         engine.send()
     else:
-        engine.replica.run.quiet = True
+        engine.replica.run.agreement.quiet = True
     page = engine.scrape(24_000 + empty_batches)
     assert (page.reason("residency"), page.reason("forecast")) == ("incomplete", "incomplete")
 
