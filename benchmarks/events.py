@@ -33,7 +33,7 @@ def probe(web, slowest):
         time.sleep(0.05)
 
 
-class Bench(contextlib.ExitStack):
+class EventsBench(contextlib.ExitStack):
     """A sidecar that follows some ranks, with the figures of its work."""
 
     def __init__(self, page, ranks=1):
@@ -124,7 +124,7 @@ def speed():
     rows = []
     for capacity, *shape in ((10**5, 16, 16), (10**5, 16, 1), (10**4, 1, 1), (10**5, 1, 1)):
         messages = list(churn(capacity, max(10 * capacity, 500_000), *shape))
-        with Bench(vllm_page(capacity, queries=0)) as bench:
+        with EventsBench(vllm_page(capacity, queries=0)) as bench:
             bench.send(messages)
             bench.probe()
             bench.catch_up()
@@ -203,7 +203,7 @@ def sizes():
     ):
         engines = [EnlargedEngine(rank, *size) for rank in range(ranks)]
         most_tracked = 0
-        with Bench("".join(each.page() for each in engines), ranks) as bench:
+        with EventsBench("".join(each.page() for each in engines), ranks) as bench:
             bench.probe()
             for _ in range((1000 + engines[0].engine.host.capacity) * 7 // 500):
                 for rank, engine in enumerate(engines):
@@ -226,7 +226,7 @@ def backlog():
     """Every rank sends 300 batches of 68 KiB while the sidecar is stopped."""
     rows = []
     for ranks in (32, 64):
-        with Bench(vllm_page(100_000, ranks=ranks), ranks) as bench:
+        with EventsBench(vllm_page(100_000, ranks=ranks), ranks) as bench:
             bench.sidecar.process.send_signal(signal.SIGSTOP)
             for number in range(300):
                 gone = removed(*range(max(number - 1, 0) * 1000, number * 1000))

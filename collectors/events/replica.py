@@ -9,7 +9,7 @@ from .medium import StatedSize
 from .residency import add_residency, hides_removals, tier_counters
 from .run import PublisherRun
 from .tier_counters import TierCounters
-from .tracker import Layout, StreamFaults
+from .tracker import StatedTiers, StreamFaults
 
 _Absence = tuple[Reason, str | None]
 
@@ -76,7 +76,7 @@ class Replica:
         run = self.run
         if backend != "sglang":
             run.needs_batch_zero()
-        run.tracker.set_layout(_layout(reading))
+        run.tracker.set_stated_tiers(_stated_tiers(reading))
         if counts and reading.prefix_cache.backend != "none":
             run.compare_with_page(counts, self.connected)
 
@@ -136,7 +136,7 @@ class Replica:
 
     def _add_forecast(self, reading: Reading, counts: UpstreamCounts) -> None:
         run, tracker = self.run, self.run.tracker
-        sizes = {tier: size.tokens for tier, size in tracker.layout.sizes.items() if size.tokens}
+        sizes = {tier: size.tokens for tier, size in tracker.stated_tiers.sizes.items() if size.tokens}
         if any(self._forecast_sizes.get(tier, tokens) != tokens for tier, tokens in sizes.items()):
             self._forecast, self._forecast_sizes = ForecastCounters(), {}  # Twice one size is not twice another.
             if run.window and run.window.start.queries:
@@ -180,10 +180,12 @@ def _counts(reading: Reading) -> UpstreamCounts | None:
     return UpstreamCounts(queries, hits, hits - by_tier.get("device", hits), *(count or 0 for count in others))
 
 
-def _layout(reading: Reading) -> Layout:
+def _stated_tiers(reading: Reading) -> StatedTiers:
     sizes = {
         tier: StatedSize(report.capacity_tokens, reading.capacity_blocks.get(tier))
         for tier, report in reading.tiers.items()
     }
     host = reading.tiers.get("host")
-    return Layout(sizes, own_host_tier=host is not None and (host.pinned_ratio, host.capacity_tokens) != (None, None))
+    return StatedTiers(
+        sizes, own_host_tier=host is not None and (host.pinned_ratio, host.capacity_tokens) != (None, None)
+    )

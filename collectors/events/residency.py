@@ -69,7 +69,7 @@ def _add_tier(reading: Reading, tracker: Tracker, tier: Tier, media: list[Medium
             entries, blocks = most, blocks * most / entries
     setattr(reading.residency, f"{tier}_blocks", round(blocks))
 
-    if not capacity and tier == "host" and tracker.layout.own_host_tier:
+    if not capacity and tier == "host" and tracker.stated_tiers.own_host_tier:
         if not exact or first.contents.removed < first.size:
             return "The host tier's size and fill are absent: its page does not state them, as vLLM does from 0.34."
         capacity, report.capacity_tokens = first.size, first.size * first.entry_tokens

@@ -30,7 +30,7 @@ class StreamFaults:
 
 
 @dataclass
-class Layout:
+class StatedTiers:
     """What the upstream's page says about its tiers."""
 
     sizes: dict[Tier, StatedSize] = field(default_factory=dict)
@@ -48,7 +48,7 @@ class Tracker:
         self.max_blocks = max_blocks
         self.disk_starts_empty = disk_starts_empty
         self.sample = HashSample()
-        self.layout = Layout()
+        self.stated_tiers = StatedTiers()
         self.device = Medium("device", True, StatedSize())
         self.lower: dict[tuple[str, str | None, str | None], Medium] = {}
         self.totals = EventTotals()
@@ -86,8 +86,8 @@ class Tracker:
         """Whether requests announce the blocks that they hit as stored, so often that it cannot be chance."""
         return self._hits_among_stores > _RARE * self._all_stores
 
-    def set_layout(self, layout: Layout) -> None:
-        self.layout = layout
+    def set_stated_tiers(self, stated_tiers: StatedTiers) -> None:
+        self.stated_tiers = stated_tiers
         for medium in self.media:
             medium.stated = self._stated_size(medium.tier)
 
@@ -146,7 +146,7 @@ class Tracker:
         return self.lower.get(key)
 
     def _stated_size(self, tier: Tier | None) -> StatedSize:
-        return self.layout.sizes.get(tier, StatedSize()) if tier else StatedSize()
+        return self.stated_tiers.sizes.get(tier, StatedSize()) if tier else StatedSize()
 
     def _store(self, medium: Medium, step: StoreStep, time: float) -> None:
         contents, first = medium.contents, step.events[0]
@@ -235,7 +235,7 @@ class Tracker:
             medium.store_only = False
             medium.begin(from_empty=False)
         elif not (medium.has_removed or medium.store_only):
-            is_bounded = medium.tier == "host" and self.layout.own_host_tier
+            is_bounded = medium.tier == "host" and self.stated_tiers.own_host_tier
             if not capacity and not is_bounded and (device.capacity or device.has_removed):
                 capacity = round(_MAX_TIMES_THE_DEVICE * device.size / (self.blocks_in_entry(medium) or 1))
             if capacity and contents.seen > capacity:
