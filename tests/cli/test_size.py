@@ -45,9 +45,9 @@ def test_the_table_the_plot_and_the_smallest_size_in_bytes(tmp_path):
 @pytest.mark.parametrize(
     "content",
     [
-        gzip.compress(TRACE.encode()),
+        gzip.compress(TRACE.encode(), mtime=0),
         TRACE.replace("\n", "\r\n\r\n").rstrip().encode("utf-8-sig"),
-        gzip.compress(TRACE.encode("utf-16")),
+        gzip.compress(TRACE.encode("utf-16"), mtime=0),
     ],
     ids=["gzip", "BOM, CRLF and blank lines", "UTF-16 in gzip"],
 )
@@ -62,7 +62,7 @@ def test_a_trace_as_people_save_it(tmp_path, content):
         (TRACE.encode() + b'{"input_length": 5}', "line 6: Object missing required field `hash_ids`"),
         (TRACE.encode() + b"\xff\xfe\xfd", "line 6: this is not JSON text"),
         (b'{"input_length": 64, "hash_ids": [1, 2, 3, 4]}', "line 1: 64 tokens do not make 4 blocks of 512"),
-        (gzip.compress(TRACE.encode())[:-20], "damaged or cut short"),
+        (gzip.compress(TRACE.encode(), mtime=0)[:-20], "damaged or cut short"),
         (b"\n", "has no request"),
     ],
 )
