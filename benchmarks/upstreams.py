@@ -17,7 +17,7 @@ from collections import defaultdict
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.support import main, table
-from kvgauge.collectors.upstream import PageHistory, parse
+from kvgauge.collectors.upstream import PageHistory, detect, parse
 from kvgauge.forecast.curve import hit_curve
 from kvgauge.forecast.traces.mooncake import read_trace
 from tests.support.tools import KVGAUGE, TEST_DATA
@@ -33,7 +33,7 @@ def pages():
     for name in ("vllm-0.32.0", "sglang-1.0.1"):
         folder = TEST_DATA / "captures" if (TEST_DATA / "captures").is_dir() else CAPTURES
         text = (folder / name / "metrics-5-after-pressure.txt").read_text()
-        ours = median_seconds(lambda text=text: PageHistory("main").sources(parse(text), {}, None), 51)
+        ours = median_seconds(lambda text=text: PageHistory("main").sources(detect(parse(text)), {}, None), 51)
         theirs = median_seconds(lambda text=text: list(text_string_to_metric_families(text)), 51)
         rows.append([f"{name}, {len(text) // 1024} KiB", f"{1000 * ours:.1f} ms", f"{1000 * theirs:.1f} ms"])
     table(["Page", "kvgauge, page to reports", "prometheus-client, parsing alone"], rows)

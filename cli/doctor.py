@@ -32,7 +32,8 @@ def doctor(
 ) -> None:
     """Say what an upstream or a sidecar reports, what it does not, why, and the fix.
 
-    It takes an upstream's URL, a sidecar's URL, or a saved metrics page of either.
+    It takes an upstream's URL, a sidecar's URL, or a saved metrics page of either, which may be gzip. With - it reads
+    the page from standard input.
     """
     import asyncio
 
@@ -45,9 +46,10 @@ def doctor(
         elif ":" in target and not os.path.lexists(target):  # It may hold a password, so it is not repeated.
             raise ValueError("there is no such file; for a server, begin with http://")
         else:
-            found = diagnose_file(Path(target))
-    except ValueError as error:
-        message = str(error)
+            with click.open_file(target, "rb") as file:
+                found = diagnose_file(file, "standard input" if target == "-" else target)
+    except (ValueError, OSError) as error:
+        message = f"cannot read {target}: {error.strerror}" if isinstance(error, OSError) else str(error)
         if as_json:
             click.echo(msgspec.json.encode({"error": message}))
         raise click.ClickException(message[0].lower() + message[1:]) from None

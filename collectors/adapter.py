@@ -1,17 +1,28 @@
 """What an adapter is: a function from an upstream's metrics page to a ``Reading`` for each of its caches."""
 
-from collections.abc import Callable, Iterator, Mapping
+import hashlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..reports import CacheResidencyReport, ForecastReport, PrefixCacheReport, Report, ScheduleMetrics, TierReport
+from ..reports import (
+    CacheResidencyReport,
+    ForecastReport,
+    PrefixCacheReport,
+    RemoteReport,
+    Report,
+    ScheduleMetrics,
+    Summary,
+    TierReport,
+    TimingReport,
+)
 from ..reports.tiers import HitTier, Tier
 from ..reports.types import MAX_NAME_LENGTH, Reason
-from .page import Page, PageError
+from .page import DisputeError, LabelRoles, Page
 from .signals import SIGNALS
 from .snapshot import MisleadingFigure
 
-MAX_REPLICAS = 256
 _UNSUPPORTED: tuple[Reason, None] = ("unsupported", None)
 
 EVENTS_FIX = (
@@ -21,15 +32,39 @@ EVENTS_FIX = (
 
 
 class HitCount(NamedTuple):
-    """Tokens looked up, and those hit by tier, from one pair of the upstream's counters. ``origin`` names it."""
+    """Tokens looked up, and those hit by tier, from one pair of the upstream's counters. ``origin`` names it.
+
+    ``presumed`` hits are 0 only because the upstream writes their counter with the first hit, and it is not there.
+    """
 
     origin: str
     queries: int
     hits: dict[HitTier, int]
+    presumed: bool = False
 
     @property
     def ratio(self) -> float | None:
         return sum(self.hits.values()) / self.queries if self.queries else None
+
+
+@dataclass
+class Evidence:
+    """Facts on a page that can show one of its figures to be impossible. ``pages/plausibility.py`` weighs them."""
+
+    # The tokens of all prompts, from a counter that is independent of the lookups.
+    prompt_tokens: int | None = None
+    # Whether some other figure, such as a gauge of the hit rate, shows that there has been a hit.
+    has_hit: bool = False
+    # The tier under which tokens that a prefill node has handed over are counted, and whether true hits are there too.
+    hand_off_tier: HitTier | None = None
+    hand_off_is_mixed: bool = False
+    # Whether the device's capacity is a count of blocks times a block size, which does not hold for a hybrid model.
+    capacity_is_from_blocks: bool = False
+    is_hybrid: bool = False
+    mean_prompt_tokens: float | None = None
+    # Whether the device's pinned share comes from counts of blocks that may include the host's, or probably do.
+    may_count_host_blocks: bool = False
+    likely_counts_host_blocks: bool = False
 
 
 @dataclass
@@ -38,12 +73,16 @@ class Reading:
 
     model: str | None = None
     dp_rank: str | None = None
+    backend: str = ""
     version: str | None = None
     schedule: ScheduleMetrics = field(default_factory=ScheduleMetrics)
     residency: CacheResidencyReport = field(default_factory=CacheResidencyReport)
     tiers: dict[Tier, TierReport] = field(default_factory=dict)
     prefix_cache: PrefixCacheReport = field(default_factory=PrefixCacheReport)
     forecast: ForecastReport | None = None
+    timing: TimingReport = field(default_factory=TimingReport)
+    remote: RemoteReport = field(default_factory=RemoteReport)
+    evidence: Evidence = field(default_factory=Evidence)
     # Every usable pair of counters, the best first. The one chosen is kept until the upstream restarts.
     hit_counts: list[HitCount] = field(default_factory=list)
     # Each tier's size in the blocks that KV events count.
@@ -64,6 +103,7 @@ class Reading:
     # The signals that belong to another reading of the same page.
     elsewhere: tuple[str, ...] = ()
     misleading: list[MisleadingFigure] = field(default_factory=list)
+    hit_rate_gauges: list[tuple[str, float, str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     def tier(self, name: Tier) -> TierReport:
@@ -75,30 +115,55 @@ class Reading:
         if queries is not None and known:
             self.hit_counts.append(HitCount(origin, queries, known))
 
+    def presume_no_hits(self, origin: str, queries: int | None, tier: HitTier) -> None:
+        """Offer the lookups alone, where the page shows that the counter of hits would appear with the first one."""
+        if queries is not None:
+            self.hit_counts.append(HitCount(origin, queries, {tier: 0}, presumed=True))
+
+    def withhold(self, signal: str, why: str) -> None:
+        """Say why a figure that the page has is left out."""
+        self.absent[signal] = ("unreliable", why)
+
+    def withholds(self, signal: str) -> bool:
+        return self.absent.get(signal, _UNSUPPORTED)[0] == "unreliable"
+
+    @contextmanager
+    def reading_of(self, signal: str, page: Page) -> Iterator[None]:
+        """Around the lines that read a signal. At a disputed figure they stop, before any falls back on another."""
+        try:
+            with page.strict():
+                yield
+        except DisputeError as error:
+            self.withhold(signal, f"The page has several series of {error} that disagree.")
+
     def mislead(self, metric: str, shown: float | None, true: float | None, why: str) -> None:
         """Point out a figure on the page, unless it is missing or happens to be right."""
         if shown is not None and (true is None or abs(shown - true) > 0.001):
             self.misleading.append(MisleadingFigure(metric, shown, true, why))
 
     def mislead_on_hits(self, metric: str, shown: float | None, why: str) -> None:
-        self.mislead(metric, shown, self.hit_counts[0].ratio if self.hit_counts else None, why)
+        """The same for a gauge of the hit rate. The true ratio is known only once the hits have been judged."""
+        if shown is not None:
+            self.hit_rate_gauges.append((metric, shown, why))
 
-    def report(self, source: str, backend: str) -> Report:
-        model, dp_rank, version = (
-            name[:MAX_NAME_LENGTH] if name else None for name in (self.model, self.dp_rank, self.version)
-        )
+    def report(self, source: str) -> Report:
         # Every attribute that is named like a part of the report is that part.
         parts = {name: part for name, part in vars(self).items() if name in Report.__struct_fields__}
         parts |= {
             "source": source,
-            "model": model,
-            "dp_rank": dp_rank,
-            "backend": backend,
-            "version": version,
+            **{name: _shortened(getattr(self, name)) for name in ("model", "dp_rank", "version")},
             "tiers": {name: tier for name, tier in self.tiers.items() if tier != TierReport()},
             "absent": {name: self.absent.get(name, _UNSUPPORTED)[0] for name in SIGNALS if SIGNALS[name].per_source},
         }
         return Report(**parts)
+
+
+def _shortened(name: str | None) -> str | None:
+    """A name that fits in a report. Two long names that begin alike stay different."""
+    if not name or len(name) <= MAX_NAME_LENGTH:
+        return name or None
+    digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
+    return f"{name[: MAX_NAME_LENGTH - 9]}~{digest}"
 
 
 @dataclass(frozen=True)
@@ -119,38 +184,62 @@ class Extra:
 class Adapter:
     """The reader of one kind of upstream. A page is of this kind if one of its metrics starts with ``prefix``.
 
-    ``read`` is a pure function. It takes the page, with the series of ``families``, and each of ``extras`` by name.
-    A ``companion`` is a cache layer that may share another upstream's page. There it adds its tiers but not its hits.
+    ``read`` is a pure function. It takes the series of ``families`` that belong to one engine and one model, as
+    ``labels`` tells them apart, and each of ``extras`` by name.
+    A ``companion`` may share an engine's page. There it adds the figures that the engine lacks, but never hits.
     """
 
     backend: str
-    prefix: str
+    prefix: str | tuple[str, ...]
     families: tuple[str, ...]
     read: Callable[..., list[Reading]]
     extras: Mapping[str, Extra] = field(default_factory=dict)
     companion: bool = False
+    labels: LabelRoles = field(default_factory=LabelRoles)
 
-    def recognises(self, page: Page) -> bool:
-        return any(name.startswith(self.prefix) for name in page.names)
+    def recognises(self, names: Collection[str]) -> bool:
+        return any(name.startswith(self.prefix) for name in names)
 
 
-def replicas(page: Page, rank_label: str, *names: str) -> Iterator[tuple[Reading, Page]]:
-    """A reading to fill in for each separate cache, and its part of the page.
+def replicas(page: Page, *names: str) -> list[tuple[Reading, Page]]:
+    """A reading to fill in for each rank that ``names`` have, or else any series, and its part of the page.
 
-    The ranks are the values of ``rank_label`` on ``names``. A router's page has several workers, which are kept apart.
+    Where there are several ranks, a series without one is in no part, unless it is a setting.
     """
-    workers = _values(page, "worker_addr")
-    found = 0
-    for worker in workers:
-        of_worker = page.narrow(worker_addr=worker)
-        for model in _values(of_worker, "model_name", *names):
-            of_model = of_worker.narrow(model_name=model)
-            for rank in _values(of_model, rank_label, *names):
-                if (found := found + 1) > MAX_REPLICAS:
-                    raise PageError(f"it describes over {MAX_REPLICAS} caches")
-                name = "/".join(filter(None, (worker, rank))) if len(workers) > 1 else rank
-                yield Reading(model, name), of_model.narrow(**{rank_label: rank}) if rank else of_model
+    label = page.roles.rank
+    ranks = page.label_values(label, *names)
+    if len(ranks) <= 1:
+        return [(Reading(dp_rank=rank), page.narrow(**{label: rank})) for rank in ranks] or [(Reading(), page)]
+    parts, settings = page.split(label), without_rank(page).settings()
+    return [(Reading(dp_rank=rank), parts[rank,].plus(settings)) for rank in ranks]
 
 
-def _values(page: Page, label: str, *names: str) -> list[str]:
-    return [value for value in page.label_values(label, *names) if value] or [""]
+def without_rank(page: Page) -> Page:
+    return page.narrow(**{page.roles.rank: ""})
+
+
+def with_whole_engine(ranks: list[Reading], whole: Reading) -> list[Reading]:
+    """The readings of several ranks, and one more for what the engine counts for all of them together."""
+    whole.elsewhere = tuple(SIGNALS)
+    if any(rank.hit_counts or rank.withholds("prefix_hits") for rank in ranks):
+        whole.hit_counts = []
+        has_figures = (whole.timing, whole.residency) != (TimingReport(), CacheResidencyReport())
+        return [*ranks, whole] if has_figures else ranks
+    for rank in ranks:
+        rank.elsewhere = ("prefix_hits",)
+    whole.elsewhere = tuple(signal for signal in SIGNALS if signal != "prefix_hits")
+    return [*ranks, whole]
+
+
+def histogram(name: str) -> tuple[str, str]:
+    """The two series of a histogram that give its mean."""
+    return f"{name}_count", f"{name}_sum"
+
+
+def summary(page: Page, names: tuple[str, str], seconds_per_unit: float = 1) -> Summary | None:
+    count, total = page.total(names[0]), page.sum(names[1])
+    return None if count is None or total is None else Summary(count=count, sum=total * seconds_per_unit)
+
+
+def difference(total: int | None, part: int | None) -> int | None:
+    return None if total is None or part is None or part > total else total - part

@@ -2,10 +2,16 @@
 
 from typing import Any
 
+from ..reports.layers import RESIDENCY_TIERS
 from ..reports.tiers import HIT_TIERS
 from ..reports.types import HistogramOf, Report
 
 FieldPath = tuple[str, ...]
+# Where a report has the bytes that each tier holds.
+TIER_BYTES: dict[str, str] = {
+    **{tier: f"residency.current_{tier}_bytes" for tier in RESIDENCY_TIERS},
+    "remote": "remote.current_bytes",
+}
 
 
 def split(path: str) -> FieldPath:

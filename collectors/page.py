@@ -1,25 +1,17 @@
-"""An upstream's metrics page, parsed only as far as the adapters need it."""
+"""The series of an upstream's metrics page, and the figures that they give. No series ever stands for several."""
 
-import re
-from collections.abc import Collection, Iterable
-from functools import cache
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-MAX_SAMPLES = 20_000
-
-_NAME = r"[a-zA-Z_:][a-zA-Z0-9_:]*+"
-# A sample up to its value. What may follow, a timestamp or an exemplar, is of no use here.
-_SAMPLE = re.compile(
-    rf'{_NAME}(?:[ \t]*+\{{(?:[^"}}]++|"(?:[^"\\]++|\\.)*+")*+\}}[ \t]*+|[ \t]++)'
-    r"(?i:[-+]?(?:inf|nan|[\d.]++(?:e[-+]?\d++)?))(?!\S)"
-)
-_NAMES = re.compile(rf"\n[ \t]*+(?:# TYPE )?({_NAME})")
+# prometheus-client puts this label on a gauge of a server with several processes. Those that never set it show 0.
+_PROCESS = "pid"
 
 
 class PageSample(NamedTuple):
     """One series on an upstream's page."""
 
-    name: str
     labels: dict[str, str]
     value: float
 
@@ -28,79 +20,211 @@ class PageError(ValueError):
     """The text is not a whole metrics page; the message says what it is."""
 
 
+class DisputeError(Exception):
+    """Series that should give one figure disagree. It is raised only inside ``Page.strict``."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelRoles:
+    """What the labels of one kind of upstream mean. Series that differ by any other label must agree."""
+
+    # These tell engines apart, beside the labels that Prometheus and its peers add.
+    engines: tuple[str, ...] = ()
+    # These may do so too. An engine's own page has them as well, so they are named only where they differ.
+    tie_breakers: tuple[str, ...] = ()
+    # The first of these that a series has names its model.
+    models: tuple[str, ...] = ()
+    # This tells apart the caches of one engine and model.
+    rank: str = ""
+    # These hold numbers, and their series repeat one cache's figure. The lowest is read.
+    copies: tuple[str, ...] = ()
+    # Their series each have a part of a sum. With None, that goes for every label.
+    parts: tuple[str, ...] | None = None
+
+
+@dataclass
+class Disputes:
+    """The families whose series disagreed, by the labels in which they differed."""
+
+    found: dict[tuple[str, ...], set[str]] = field(default_factory=dict)
+    raising: bool = False
+
+
+@dataclass(frozen=True)
 class Page:
     """The series of a metrics page, by name.
 
     A colon in a name reads as an underscore, since routers and relabelling turn it into one.
     ``names`` has every name on the page, also those whose series were not wanted.
+    A figure is ``None`` if it has no series, or if its series disagree. Those that do are noted in ``disputes``.
     """
 
-    def __init__(self, series: dict[str, list[PageSample]], names: Collection[str], text: str) -> None:
-        self._series = series
-        self.names = names
-        self._text = text
+    series: dict[str, list[PageSample]]
+    names: Collection[str]
+    help: Callable[[str], str]
+    roles: LabelRoles = field(default_factory=LabelRoles)
+    disputes: Disputes = field(default_factory=Disputes)
 
     def samples(self, name: str) -> list[PageSample]:
-        return self._series.get(name, [])
+        return self.series.get(name, [])
+
+    def has(self, *names: str) -> bool:
+        return any(map(self.samples, names))
+
+    def shows_any(self, *names: str) -> bool:
+        """Whether any series of these names is other than 0."""
+        return any(sample.value for name in names for sample in self.samples(name))
+
+    def labels(self) -> set[str]:
+        """The names of the labels that any series has."""
+        return _label_names(sample for samples in self.series.values() for sample in samples)
+
+    def label_values(self, label: str, *names: str) -> list[str]:
+        """The values that a label has, in numeric order where they are numbers. Without ``names``, on any series."""
+        values = {sample.labels.get(label) for name in names or self.series for sample in self.samples(name)}
+        return sorted(filter(None, values), key=numeric_order)
 
     def value(self, *names: str) -> float | None:
-        """The first series of the first name that has one: for a figure that several ranks or processes repeat."""
-        return next((sample.value for name in names for sample in self.samples(name)), None)
+        """The figure under the first of these names that has a series."""
+        name = next(filter(self.has, names), "")
+        return (self.by(name, parts=()) or {}).get(())
 
     def count(self, *names: str) -> int | None:
         return whole(self.value(*names))
 
-    def total(self, name: str) -> int | None:
-        """The sum of a name's series: for a figure of which each series has a part."""
-        values = [sample.value for sample in self.samples(name)]
-        return whole(sum(values)) if values and min(values) >= 0 else None
+    def by(self, name: str, *labels: str, parts: Sequence[str] | None = None) -> dict[tuple[str, ...], float] | None:
+        """A name's figure for each combination of ``labels``, summed over ``parts``, by default those of the roles."""
+        samples = self._first_copies(self.samples(name), labels)
+        if parts is None:
+            parts = sorted(_label_names(samples)) if self.roles.parts is None else self.roles.parts
+        values: dict[tuple[str, ...], list[float]] = {}
+        for key, group in sorted(_grouped(samples, (*labels, *parts)).items()):
+            if (value := self._agreed(name, group)) is None:
+                return None
+            values.setdefault(key[: len(labels)], []).append(value)
+        return {key: _add(each) for key, each in values.items()}
+
+    def sum(self, *names: str, over: Sequence[str] = ()) -> float | None:
+        """The sum of the parts of all these names. With ``over``, copies count too: ranks have bytes of their own."""
+        figures = [self.by(name, *over) for name in names if self.has(name)]
+        values = [value for each in figures for value in (each or {}).values()]
+        return _add(values) if values and None not in figures else None
+
+    def total(self, *names: str, over: Sequence[str] = ()) -> int | None:
+        return whole(self.sum(*names, over=over))
 
     def totals(self, name: str, label: str) -> dict[str, int]:
-        """That sum for each value of a label; the series without it are under the empty string."""
-        sums: dict[str, float] = {}
-        for sample in self.samples(name):
-            key = sample.labels.get(label, "")
-            sums[key] = sums.get(key, 0) + sample.value
-        totals = {key: total for key, value in sums.items() if (total := whole(value)) is not None}
+        """That total for each value of a label; the series without it are under the empty string."""
+        sums = self.by(name, label) or {}
+        totals = {key: total for (key,), value in sums.items() if (total := whole(value)) is not None}
         return totals if len(totals) == len(sums) else {}
 
+    def info(self, name: str, *labels: str) -> dict[str, str]:
+        """These labels of a series that carries settings. Empty if there are several, and they disagree."""
+        settings = _grouped(self.samples(name), labels)
+        if len(settings) > 1:
+            self._dispute(name, self.samples(name), besides=labels)
+        if len(settings) != 1:
+            return {}
+        return {label: value for label, value in zip(labels, *settings, strict=True) if value}
+
     def has_broken_counter(self) -> bool:
-        counters = (samples for name, samples in self._series.items() if name.endswith("_total"))
+        counters = (samples for name, samples in self.series.items() if name.endswith("_total"))
         return any(whole(sample.value) is None for samples in counters for sample in samples)
-
-    def labels(self, name: str) -> dict[str, str]:
-        return next((sample.labels for sample in self.samples(name)), {})
-
-    def label_values(self, label: str, *names: str) -> list[str]:
-        """In numeric order, where they are numbers. Without ``names``, from every series."""
-        values = {sample.labels.get(label, "") for name in names or self._series for sample in self.samples(name)}
-        return sorted(values, key=lambda value: (len(value), value))
 
     def narrow(self, **labels: str) -> "Page":
         """The series that have these label values, and those that lack the labels altogether."""
-        series = self._series
+        series = self.series
         for label, value in labels.items():
             series = {
                 name: [sample for sample in samples if sample.labels.get(label, value) == value]
                 for name, samples in series.items()
             }
-        return Page(series, self.names, self._text)
+        return replace(self, series=series)
 
-    def lowest(self, *labels: str) -> "Page":
-        """Of each name, only the series that come first by these labels, which hold numbers."""
+    def split(self, *labels: str) -> dict[tuple[str, ...], "Page"]:
+        """A page for each combination of these labels' values. A label that a series lacks is empty."""
+        pages: dict[tuple[str, ...], dict[str, list[PageSample]]] = {}
+        for name, samples in self.series.items():
+            for values, group in _grouped(samples, labels).items():
+                pages.setdefault(values, {})[name] = group
+        return {values: replace(self, series=series) for values, series in pages.items()}
 
-        def order(sample: PageSample) -> list[tuple[int, str]]:
-            return [(len(value := sample.labels.get(label, "")), value) for label in labels]
+    def only(self, names: Iterable[str]) -> "Page":
+        return replace(self, series={name: self.series[name] for name in names if self.has(name)})
 
-        series = {}
-        for name, samples in self._series.items():
-            first = min(map(order, samples), default=None)
-            series[name] = [sample for sample in samples if order(sample) == first]
-        return Page(series, self.names, self._text)
+    def settings(self) -> "Page":
+        """The series whose labels are settings. Unlike a measurement, one setting can hold for several caches."""
+        return self.only(name for name in self.series if name.endswith("_info"))
 
-    def help(self, name: str) -> str:
-        found = re.search(rf"# HELP {name.replace('_', '[:_]', 1)} (.*)", self._text)
-        return found[1] if found else ""
+    def plus(self, other: "Page") -> "Page":
+        names = self.series | other.series
+        return replace(self, series={name: self.samples(name) + other.samples(name) for name in names})
+
+    def renamed(self, old: str, new: str) -> "Page":
+        """The same series under another prefix, for an upstream that passes on an engine's metrics."""
+        return replace(
+            self,
+            series={new + name.removeprefix(old): samples for name, samples in self.series.items()},
+            help=lambda name: self.help(old + name.removeprefix(new)),
+        )
+
+    @contextmanager
+    def strict(self) -> Iterator[None]:
+        """Inside this, a disputed figure raises ``DisputeError``, so that no code can take it for a missing one."""
+        was, self.disputes.raising = self.disputes.raising, True
+        try:
+            yield
+        finally:
+            self.disputes.raising = was
+
+    def _first_copies(self, samples: list[PageSample], wanted: Sequence[str]) -> list[PageSample]:
+        if len(samples) < 2:
+            return samples
+        copies = _grouped(samples, [label for label in self.roles.copies if label not in wanted])
+        return copies[min(copies, key=lambda numbers: list(map(numeric_order, numbers)))]
+
+    def _agreed(self, name: str, samples: list[PageSample]) -> float | None:
+        if len(samples) == 1:
+            return samples[0].value
+        # Only a process's 0 is passed over. Any other series at 0 may be another cache, which is idle.
+        processes = _grouped(samples, sorted(_label_names(samples) - {_PROCESS})).values()
+        samples = [sample for group in processes for sample in _without_idle_processes(group)]
+        if len({repr(sample.value) for sample in samples}) == 1:  # By their text, since one NaN is unequal to another.
+            return samples[0].value
+        self._dispute(name, samples)
+        return None
+
+    def _dispute(self, name: str, samples: list[PageSample], besides: Sequence[str] = ()) -> None:
+        labels = _label_names(samples).difference(besides)
+        differing = tuple(sorted(label for label in labels if len(_grouped(samples, [label])) > 1))
+        self.disputes.found.setdefault(differing, set()).add(name)
+        if self.disputes.raising:
+            raise DisputeError(name)
+
+
+def _add(parts: list[float]) -> float:
+    """A sum. A part that is below zero spoils it, and must not merely lower it."""
+    return sum(parts) if len(parts) == 1 or min(parts) >= 0 else float("nan")
+
+
+def _without_idle_processes(samples: list[PageSample]) -> list[PageSample]:
+    return [sample for sample in samples if sample.value or _PROCESS not in sample.labels] or samples
+
+
+def _label_names(samples: Iterable[PageSample]) -> set[str]:
+    return {label for sample in samples for label in sample.labels}
+
+
+def _grouped(samples: Iterable[PageSample], labels: Sequence[str]) -> dict[tuple[str, ...], list[PageSample]]:
+    groups: dict[tuple[str, ...], list[PageSample]] = {}
+    for sample in samples:
+        groups.setdefault(tuple([sample.labels.get(label, "") for label in labels]), []).append(sample)
+    return groups
+
+
+def numeric_order(text: str) -> tuple[int, str]:
+    return len(text), text
 
 
 def whole(value: float | None) -> int | None:
@@ -110,62 +234,3 @@ def whole(value: float | None) -> int | None:
 
 def share(part: float | None, total: float | None) -> float | None:
     return part / total if part is not None and total else None
-
-
-def parse_page(text: str, wanted: frozenset[str]) -> Page:
-    """Parse the series with the ``wanted`` names. Other lines are filtered out first, as parsing all takes 30 ms."""
-    text = "\n" + text
-    _check_whole(text)
-    lines: list[str] = []
-    for found in _lines_of(wanted).finditer(text):
-        if len(lines) == MAX_SAMPLES:
-            raise PageError(f"it has over {MAX_SAMPLES} series about the cache")
-        if (sample := _SAMPLE.match(found[1])) is None:
-            raise PageError(f"line {text.count(chr(10), 0, found.start()) + 1} is not a valid sample")
-        lines.append(sample[0].replace(":", "_", 1) if ":" in found[2] else sample[0])
-    series: dict[str, list[PageSample]] = {}
-    for parsed in _parse(lines):
-        series.setdefault(parsed.name, []).append(parsed)
-    return Page(series, {name.replace(":", "_", 1) for name in set(_NAMES.findall(text))}, text)
-
-
-def _parse(lines: Iterable[str]) -> Iterable[PageSample]:
-    """The samples, each series once: a page may have one both with a colon and with an underscore."""
-    from prometheus_client.parser import text_string_to_metric_families  # Imported late, for a short start-up.
-
-    try:
-        families = list(text_string_to_metric_families("\n".join(lines)))
-        samples = [
-            PageSample(each.name, each.labels, float(each.value)) for family in families for each in family.samples
-        ]
-    except (ValueError, IndexError, OverflowError):
-        raise PageError("one of its samples has malformed labels or a malformed value") from None
-    return {(sample.name, *sorted(sample.labels.items())): sample for sample in samples}.values()
-
-
-@cache
-def _lines_of(wanted: frozenset[str]) -> re.Pattern[str]:
-    rests: dict[str, list[str]] = {}
-    for name in sorted(wanted):
-        prefix, _, rest = name.partition("_")
-        rests.setdefault(prefix, []).append(rest)
-    names = "|".join(f"{prefix}[:_](?:{'|'.join(endings)})" for prefix, endings in rests.items())
-    return re.compile(rf"\n[ \t]*+(({names})(?![\w:]).*)")
-
-
-def _check_whole(text: str) -> None:
-    stripped = text.strip()
-    if not stripped:
-        raise PageError("it is empty")
-    if stripped[0] == "<":
-        raise PageError("it is HTML, not metrics")
-    if stripped[0] in "[{":
-        raise PageError("it is JSON, not metrics; TensorRT-LLM has its metrics page at /prometheus/metrics")
-    first, last = stripped.partition("\n")[0], stripped.rpartition("\n")[2].lstrip()
-    if not first.startswith("#") and not _SAMPLE.match(first) and "\n" in stripped:
-        raise PageError("its first line is not a comment or a sample")
-    # A cut between two lines shows only where it leaves a description without a type, or a histogram without a count.
-    if last.startswith("# HELP") or re.match(rf'{_NAME}(?<=_bucket)\{{(?!.*le="\+Inf")', last):
-        raise PageError("it is cut short")
-    if not last.startswith("#") and not _SAMPLE.match(last):
-        raise PageError("it is cut short" if "\n" in stripped else "it is not in Prometheus's text format")

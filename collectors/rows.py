@@ -11,7 +11,7 @@ class Metric:
     """One metric family. ``name`` is as it appears in a scrape, so a counter's ends in ``_total``."""
 
     name: str
-    type: Literal["gauge", "counter", "histogram"]
+    type: Literal["gauge", "counter", "histogram", "summary"]
     help: str
 
 
@@ -57,6 +57,11 @@ def row(name: str, help: str, path: str, key: str | None = None) -> Row:
 def histogram_row(name: str, help: str, path: str, key: str | None = None) -> Row:
     """A histogram. Its buckets are those of the field's own type."""
     return Row(split(path), Metric(name, "histogram", help), NO_LABELS, key)
+
+
+def summary_row(name: str, help: str, path: str) -> Row:
+    """A summary that has a count and a sum, and no quantiles."""
+    return Row(split(path), Metric(name, "summary", help), NO_LABELS, None)
 
 
 def labelled_rows(name: str, help: str, label: str, key: str | None = None, /, **paths: str) -> list[Row]:

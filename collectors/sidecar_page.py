@@ -7,12 +7,13 @@ import msgspec
 from ..reports import ReportError
 from ..reports.types import Reason
 from .metrics.table import BUILD_INFO, GPU_ROWS, SIGNAL_ABSENT, SOURCE_INFO, SOURCE_ROWS, SOURCE_UP
-from .page import Page, PageError, parse_page
+from .page import Page, PageError
+from .pages.parser import parse_page
 from .rows import Row
 from .signals import decode_report
 from .snapshot import Snapshot, Source
 
-_ROWS = [row for row in SOURCE_ROWS if row.metric.type != "histogram"]
+_ROWS = [row for row in SOURCE_ROWS if row.metric.type in ("gauge", "counter")]
 _FAMILIES = frozenset({SOURCE_INFO.name, SIGNAL_ABSENT.name, *(row.metric.name for row in (*_ROWS, *GPU_ROWS))})
 _IDENTITY = ("source", "model", "dp_rank")
 

@@ -1,20 +1,28 @@
-"""Turning an upstream's successive pages into sources: finding its adapter, and keeping its counters consistent."""
+"""Turning an upstream's successive pages into sources: finding its engines, and keeping their counters consistent."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-
-from msgspec.structs import asdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from ..reports import encode
-from ..reports.types import Reason
-from .adapter import Adapter, HitCount, Reading
+from .adapter import EVENTS_FIX, HitCount, Reading
 from .adapters import ADAPTERS
-from .page import Page, PageError, parse_page
+from .page import Page, PageError
+from .pages.advice import advice_on
+from .pages.engines import EnginePage, split_engines
+from .pages.parser import parse_page
+from .pages.plausibility import Plausibility
+from .pages.readings import invalidate_hits, read_engine
 from .signals import SIGNALS, decode_report
 from .snapshot import Advice, Source
 
+MAX_CACHES = 1024
 START_TIME = "process_start_time_seconds"
 FAMILIES = frozenset({START_TIME, *(name for adapter in ADAPTERS for name in adapter.families)})
+
+_EVENTS_NEED_ONE_ENGINE = "It comes from KV events, for which each engine needs an --upstream of its own."
+
+# Adds to a reading, given the number of times that its engine has restarted.
+Join = Callable[[Reading, int], None]
 
 
 class UnknownUpstreamError(PageError):
@@ -25,111 +33,51 @@ def parse(text: str) -> Page:
     return parse_page(text, FAMILIES)
 
 
-def detect(page: Page) -> list[Adapter]:
-    """The upstream's adapter, and then those of the cache layers that share its page."""
-    found = sorted((adapter for adapter in ADAPTERS if adapter.recognises(page)), key=lambda adapter: adapter.companion)
-    if not found:
-        known = ", ".join(adapter.backend for adapter in ADAPTERS)
-        raise UnknownUpstreamError(f"it has no metric of {known}; vLLM has none under --disable-log-stats")
-    return [found[0], *(adapter for adapter in found[1:] if adapter.companion)]
-
-
-def read_page(page: Page, extras: Mapping[str, object]) -> tuple[str, list[Reading]]:
-    """The name of the upstream's backend, and a reading for each of its replicas."""
-    main, *companions = detect(page)
-    readings = main.read(page, **extras)
-    uncounted = [reading for reading in readings if not reading.hit_counts]
-    if uncounted and page.has_broken_counter():
-        for reading in uncounted:
-            _invalid_hits(reading, None)
-    for reading in readings:
-        reading.third_party_cache |= bool(companions)
-    for companion in companions:
-        # The upstream already counts a companion's hits. Its bytes belong to no one replica, so they go on the first.
-        for added in companion.read(page):
-            for name, value in asdict(added.residency).items():
-                if value is not None:
-                    setattr(readings[0].residency, name, value)
-            for tier, report in added.tiers.items():
-                if report.resident_ratio is not None:
-                    readings[0].tier(tier).resident_ratio = report.resident_ratio
-    return main.backend, readings
-
-
-@dataclass
-class _Chosen:
-    """The pair of counters that gives one replica's hits, and why it cannot be trusted, if it cannot."""
-
-    count: HitCount
-    unreliable_because: tuple[Reason, str | None] | None = None
+def detect(page: Page) -> list[EnginePage]:
+    """The engines on a page, each with its adapter."""
+    if engines := split_engines(page, ADAPTERS):
+        return engines
+    raise UnknownUpstreamError(advice_on(page.names, [adapter.backend for adapter in ADAPTERS]))
 
 
 class PageHistory:
-    """What one upstream's earlier pages have shown: its restarts, and which of its counters give the hits."""
+    """What one upstream's earlier pages have shown about each of its engines."""
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._started: float | None = None
-        self._chosen: dict[tuple[str | None, str | None], _Chosen] = {}
+        self._engines: dict[tuple[str, str], _EngineHistory] = {}
         self.restarts = 0
 
     def sources(
-        self,
-        page: Page,
-        extras: Mapping[str, object],
-        now: float | None,
-        join: Callable[[str, Reading, int], None] | None = None,
+        self, engines: Sequence[EnginePage], extras: Mapping[str, object], now: float | None, join: Join | None = None
     ) -> list[Source]:
-        """The sources on a page. ``join`` may add to each reading, given the backend and the number of restarts."""
-        backend, readings = read_page(page, extras)
-        self._notice_restart(page.value(START_TIME), readings)
-        earlier, self._chosen = self._chosen, {}
-        sources = {}
-        for reading in readings:
-            self._choose_hits(reading, earlier.get((reading.model, reading.dp_rank)))
-            if join:
-                join(backend, reading, self.restarts)
-            source = self._source(reading, backend, now)
-            sources[source.report.model, source.report.dp_rank] = source
+        """The sources on a page. ``join`` is used only if the page is that of one engine with one model."""
+        read = [(engine, read_engine(engine, extras)) for engine in engines]
+        if sum(len(readings) for _, readings in read) > MAX_CACHES:
+            raise PageError(f"it describes over {MAX_CACHES} caches; ask for fewer engines on one page")
+        is_one_engine = len({(engine.name, reading.model) for engine, readings in read for reading in readings}) == 1
+        earlier, self._engines = self._engines, {}
+        sources: dict[tuple[str | None, str | None], Source] = {}
+        for engine, readings in read:
+            key = engine.name, engine.adapter.backend
+            history = self._engines[key] = earlier.get(key) or _EngineHistory()
+            self.restarts += history.judge(engine.page.value(START_TIME), readings)
+            for reading in readings:
+                if not is_one_engine:
+                    _rule_out_events(reading)
+                elif join:
+                    join(reading, self.restarts)
+                reading.dp_rank = "/".join(filter(None, (engine.name, reading.dp_rank)))
+                if (reading.model, reading.dp_rank) in sources:  # Two kinds of engine, and no label between them.
+                    reading.dp_rank = "/".join(filter(None, (reading.backend, reading.dp_rank)))
+                sources[reading.model, reading.dp_rank] = self._source(reading, now)
+        if not sources:
+            raise UnknownUpstreamError(advice_on(engines[0].page.names, [adapter.backend for adapter in ADAPTERS]))
         return list(sources.values())
 
-    def _notice_restart(self, started: float | None, readings: list[Reading]) -> None:
-        restarted = has_start_times = False
-        if started is not None and self._started is not None:
-            # The kernel's boot time, and so the start time, wobbles a little when the clock is adjusted.
-            has_start_times, restarted = True, abs(started - self._started) > 2
-        for reading in readings:
-            if before := self._chosen.get((reading.model, reading.dp_rank)):
-                now = _same_origin(reading, before.count)
-                counter_fell = now is not None and now.queries < before.count.queries
-                # If the start time is unchanged, missing counters mean that the page was cut short.
-                counter_vanished = now is None and not has_start_times
-                restarted = restarted or counter_fell or counter_vanished
-        self._started = started
-        if restarted:
-            self.restarts += 1
-            self._chosen = {}
-
-    def _choose_hits(self, reading: Reading, before: _Chosen | None) -> None:
-        count = _same_origin(reading, before.count) if before else next(iter(reading.hit_counts), None)
-        if count is None:
-            if before:
-                self._chosen[reading.model, reading.dp_rank] = before
-                _invalid_hits(reading, "Its counters are missing from this page.")
-            return
-        chosen = self._chosen[reading.model, reading.dp_rank] = _Chosen(
-            count, before.unreliable_because if before else None
-        )
-        if (why := reading.absent.get("prefix_hits")) and why[0] == "unreliable":
-            chosen.unreliable_because = why
-        if chosen.unreliable_because:  # The tokens that were miscounted stay in the counters.
-            reading.absent["prefix_hits"] = chosen.unreliable_because
-        else:
-            reading.prefix_cache.query_tokens, reading.prefix_cache.hit_tokens = count.queries, count.hits
-
-    def _source(self, reading: Reading, backend: str, now: float | None) -> Source:
+    def _source(self, reading: Reading, now: float | None) -> Source:
         # Through the wire format, so that a NaN or a share of 1.7 is absent as invalid, exactly as in a pushed report.
-        report, problems = decode_report(encode(reading.report(self._name, backend), "msgpack"), "msgpack")
+        report, problems = decode_report(encode(reading.report(self._name), "msgpack"), "msgpack")
         # An adapter's fix is for its own reason, which an invalid value may have replaced.
         final_reasons = (report.absent or {}).items()
         fixes = {
@@ -139,12 +87,57 @@ class PageHistory:
         return Source(report, now, None, advice, tuple(signal for signal in SIGNALS if signal not in reading.elsewhere))
 
 
-def _invalid_hits(reading: Reading, why: str | None) -> None:
-    """Mark the hits as invalid, unless they are absent because prefix caching is off."""
-    reason, _ = reading.absent.get("prefix_hits", (None, None))
-    if reason != "disabled":
-        reading.absent["prefix_hits"] = ("invalid", why)
+def _rule_out_events(reading: Reading) -> None:
+    for signal, (reason, fix) in reading.absent.items():
+        if fix == EVENTS_FIX:
+            reading.absent[signal] = (reason, _EVENTS_NEED_ONE_ENGINE)
 
 
-def _same_origin(reading: Reading, count: HitCount) -> HitCount | None:
-    return next((offered for offered in reading.hit_counts if offered.origin == count.origin), None)
+@dataclass
+class _CacheHistory:
+    """One cache since its engine started: the last of the pair of counters that gives its hits, and the doubts."""
+
+    count: HitCount | None = None
+    plausibility: Plausibility = field(default_factory=Plausibility)
+
+    def offered(self, reading: Reading) -> HitCount | None:
+        """The pair that was used before, or at first the best."""
+        same = (each for each in reading.hit_counts if self.count is None or each.origin == self.count.origin)
+        return next(same, None)
+
+
+class _EngineHistory:
+    """One engine's start time and caches."""
+
+    def __init__(self) -> None:
+        self._started: float | None = None
+        self._caches: dict[tuple[str | None, str | None], _CacheHistory] = {}
+
+    def judge(self, started: float | None, readings: list[Reading]) -> bool:
+        """Fill in each reading's hits, take out what is impossible, and say whether the engine has restarted."""
+        restarted = self._has_restarted(started, readings)
+        earlier, self._caches, self._started = {} if restarted else self._caches, {}, started
+        for reading in readings:
+            key = reading.model, reading.dp_rank
+            cache = self._caches[key] = earlier.get(key) or _CacheHistory()
+            count = None if reading.withholds("prefix_hits") else cache.offered(reading)
+            if count is None and cache.count:
+                invalidate_hits(reading, "Its counters are missing from this page.")
+            cache.count = count or cache.count
+            cache.plausibility.judge(reading, count)
+        return restarted
+
+    def _has_restarted(self, started: float | None, readings: list[Reading]) -> bool:
+        has_start_times = started is not None and self._started is not None
+        # The kernel's boot time, and so the start time, wobbles a little when the clock is adjusted.
+        if started is not None and self._started is not None and abs(started - self._started) > 2:
+            return True
+        for reading in readings:
+            cache = self._caches.get((reading.model, reading.dp_rank))
+            if cache is None or cache.count is None or reading.withholds("prefix_hits"):
+                continue
+            now = cache.offered(reading)
+            # If the start time is unchanged, missing counters mean that the page was cut short.
+            if now.queries < cache.count.queries if now else not has_start_times:
+                return True
+        return False

@@ -3,7 +3,7 @@
 from ..common.units import format_size
 from ..reports.layers import RESIDENCY_TIERS
 from ..reports.types import Reason, Report
-from .figures import value, values
+from .figures import TIER_BYTES, value, values
 
 REASONS: dict[Reason, str] = {
     "not_reported": "The source did not send it.",
@@ -25,9 +25,8 @@ def percent(ratio: float) -> str:
 
 def tier_contents(report: Report, tier: str) -> str | None:
     """What a tier holds, in the best unit that the source gave."""
-    if tier not in RESIDENCY_TIERS:
-        return None
-    size, blocks = value(report, f"residency.current_{tier}_bytes"), value(report, f"residency.{tier}_blocks")
+    size = value(report, TIER_BYTES[tier])
+    blocks = value(report, f"residency.{tier}_blocks") if tier in RESIDENCY_TIERS else None
     has_no_such_tier = report.tiers and tier not in report.tiers
     if has_no_such_tier and not (size or blocks):
         return None
@@ -37,8 +36,8 @@ def tier_contents(report: Report, tier: str) -> str | None:
 
 
 def tier_capacity(report: Report, tier: str) -> str | None:
-    """A tier's size, in the best unit that the source gave."""
+    """A tier's size: in bytes if its contents are too, and otherwise in tokens if the source gave those."""
     size, tokens = (values(report, f"tiers.*.capacity_{unit}").get(tier) for unit in ("bytes", "tokens"))
-    if size is None:
-        return None if tokens is None else f"{tokens:,.0f} tokens"
-    return format_size(size)
+    if tokens is not None and (size is None or value(report, TIER_BYTES[tier]) is None):
+        return f"{tokens:,.0f} tokens"
+    return None if size is None else format_size(size)

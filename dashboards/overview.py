@@ -1,11 +1,12 @@
 """The Overview dashboard: how full a fleet's caches are, their hit ratio, and which sources are not reporting."""
 
 from .panels import BYTE_RATE, COUNT, IDLE, RATE, RATIO, SECONDS, Column, Panel, build, graph, listing, number
-from .promql import PINNED, RESIDENT, SOURCE, TARGET, ratio, total
+from .promql import CACHE, PINNED, RESIDENT, SOURCE, TARGET, ratio, total
 from .scopes import EACH_SOURCE, GRAPH, NOW, SOURCE_LEGEND, SOURCES, TARGETS, located
 
 _DEVICE = 'tier="device"'
 _USAGE = GRAPH.series("kvcache_usage_ratio")
+_FIRST_TOKEN, _QUEUE = "kvcache_first_token_seconds", "kvcache_queue_seconds"
 _SIDECARS = TARGETS.sidecars()
 
 
@@ -30,11 +31,11 @@ _STATE_LABELS = ("namespace", "pod", "instance", "source", "dp_rank", "model", "
 _STATES = "\nor ".join(
     (
         _labelled(_INFO, "reporting"),
-        _labelled(f"(1 - {_DOWN}) unless on ({SOURCE}, dp_rank) {SOURCES.series('kvcache_source_info')}", "$1"),
+        _labelled(f"(1 - {_DOWN}) unless on ({CACHE}) {SOURCES.series('kvcache_source_info')}", "$1"),
         _labelled(f"{_SIDECARS} == 0", "sidecar not scraped"),
     )
 )
-_ABSENT = f"{GRAPH.series('kvcache_signal_absent')} and on ({SOURCE}, dp_rank) {_INFO}"
+_ABSENT = f"{GRAPH.series('kvcache_signal_absent')} and on ({CACHE}) {_INFO}"
 
 
 def overview() -> str:
@@ -61,11 +62,27 @@ def overview() -> str:
             empty=IDLE,
         ),
         number(
+            "First token",
+            "The mean time from a request's arrival to its first token, over 5 minutes.",
+            SECONDS,
+            NOW.mean(_FIRST_TOKEN),
+            empty=IDLE,
+        ),
+        number(
+            "Queue",
+            "The part of that time which a request spent waiting to be run.",
+            SECONDS,
+            NOW.mean(_QUEUE),
+            empty=IDLE,
+        ),
+        number(
             "Waiting",
             "Sequences that wait to run. With pinned space near 100%, the cache is what they wait for.",
             COUNT,
             total(NOW.series("kvcache_sequences", 'state="waiting"')),
         ),
+    ]
+    health = [
         number("Sources up", "Sources that are reporting.", COUNT, total(_UP)),
         number(
             "Sources down",
@@ -185,8 +202,46 @@ def overview() -> str:
     return build(
         "overview",
         "How full the KV caches of a fleet are, whether they pay, and who is not reporting.",
-        {"Now": [now], "Space": [space, pressure], "Reuse": [reuse], "Reporting": [[sources], gaps], "GPUs": [_gpus()]},
+        {
+            "Now": [now, health],
+            "Space": [space, pressure],
+            "Reuse and time": [reuse, _times()],
+            "Reporting": [[sources], gaps],
+            "GPUs": [_gpus()],
+        },
     )
+
+
+def _times() -> list[Panel]:
+    seconds, tokens = GRAPH.rate("kvcache_prefill_seconds_total"), GRAPH.rate("kvcache_prefill_tokens_total")
+    # An engine counts a request's prefill along with its wait, but its first token perhaps for all ranks together.
+    requests = GRAPH.rate(f"{_QUEUE}_count")
+    per_request = ratio(total(f"{seconds} and {requests}"), total(f"{requests} and {seconds}"))
+    return [
+        graph(
+            "Time to first token",
+            "Is a slow first token due to misses, or to the queue? Prefill grows as the hit ratio falls or prompts "
+            "lengthen, and the queue grows with load. Each line is the mean of the sources that report it.",
+            SECONDS,
+            {"first token": GRAPH.mean(_FIRST_TOKEN), "queue": GRAPH.mean(_QUEUE), "prefill": per_request},
+            empty=IDLE,
+        ),
+        graph(
+            "First token by source",
+            "Which source is slow? Compare it with the hit ratio by source, above.",
+            SECONDS,
+            {SOURCE_LEGEND: located(GRAPH.mean(_FIRST_TOKEN, EACH_SOURCE))},
+            empty=IDLE,
+        ),
+        graph(
+            "Cost of a miss",
+            "How long does a request spend in prefill for every 1,000 tokens that missed? If this holds still while "
+            "prefill grows, more tokens are missing. If it grows too, the engine itself has slowed.",
+            SECONDS,
+            {"1,000 tokens": f"1000 * {ratio(total(f'{seconds} and {tokens}'), total(f'{tokens} and {seconds}'))}"},
+            empty=IDLE,
+        ),
+    ]
 
 
 def _report_age() -> str:

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 from ..collectors.metrics.table import METRICS
 
-_SUFFIXES = {"histogram": ("_bucket", "_count", "_sum")}
+_SUFFIXES = {"histogram": ("_bucket", "_count", "_sum"), "summary": ("_count", "_sum")}
 _NAMES = {"up"} | {metric.name + suffix for metric in METRICS for suffix in _SUFFIXES.get(metric.type, ("",))}
 
 # The labels that tell scrape targets apart. Outside Kubernetes some are missing on both sides, and still match.
 TARGET = "cluster, namespace, pod, job, instance"
 SOURCE = f"{TARGET}, source"
+# One source can have many caches: its ranks, its models, or the engines on a page that it reads.
+CACHE = f"{SOURCE}, model, dp_rank"
 
 QUERIES = "kvcache_prefix_query_tokens_total"
 HITS = "kvcache_prefix_hit_tokens_total"
@@ -72,6 +74,10 @@ class Scope:
     def hit_ratio(self, by: str = "", among: str = "") -> str:
         return ratio(self.hits(by, among), self.queries(by, among))
 
+    def mean(self, summary: str, by: str = "") -> str:
+        """The mean of a summary's latest observations."""
+        return ratio(*(total(self.rate(f"{summary}_{part}"), by) for part in ("sum", "count")))
+
     def sidecars(self) -> str:
         """``up`` of the targets that are ours: those of the job ``kvgauge``, and any that answered as one in a day."""
         named = self.series("up", 'job="kvgauge"')
@@ -80,4 +86,4 @@ class Scope:
 
 
 def _among(series: str) -> str:
-    return f" and on ({SOURCE}, dp_rank) {series}" if series else ""
+    return f" and on ({CACHE}) {series}" if series else ""

@@ -4,7 +4,7 @@ from typing import Any
 
 import yaml
 
-from .promql import PINNED, RESIDENT, SOURCE, Scope, ratio
+from .promql import CACHE, PINNED, RESIDENT, SOURCE, Scope, ratio
 
 _ALL = Scope()
 _MODEL = "cluster, namespace, model"
@@ -21,7 +21,7 @@ _RECORDS = {
 }
 
 _WHERE = "{{ with $labels.namespace }}{{ . }}/{{ end }}{{ or $labels.pod $labels.instance }}"
-_WHO = "{{ $labels.source }} on " + _WHERE
+_WHO = "{{ $labels.source }}{{ with $labels.dp_rank }} (rank {{ . }}){{ end }} on " + _WHERE
 _PERCENT = "{{ $value | humanizePercentage }}"
 
 
@@ -94,6 +94,7 @@ def _reporting() -> list[dict[str, Any]]:
 
 def _cache() -> list[dict[str, Any]]:
     pinned, waiting = _ALL.series(PINNED, 'tier="device"'), _ALL.series("kvcache_sequences", 'state="waiting"')
+    failures = _ALL.series("kvcache_failures_total")
     usual = ratio(*(f"sum_over_time({rate}[1d] offset 30m)" for rate in (_HIT_RATE, _QUERY_RATE)))
     return [
         _alert(
@@ -139,7 +140,10 @@ def _cache() -> list[dict[str, Any]]:
             "warning",
             "Transfers, saves or loads of KV blocks are failing.",
             f"Transfers, saves or loads of {_WHO} have failed in the last 15 minutes.",
-            f"increase({_ALL.series('kvcache_failures_total')}[15m]) > 0",
+            f"increase({failures}[15m]) > 0",
+            # Some engines write their counter with the first failure, and increase() cannot see that one.
+            f"or ({failures} > 0 unless last_over_time({failures}[1d] offset 15m))",
+            f"and on ({CACHE}) {_ALL.series('kvcache_source_info')} offset 15m",
         ),
     ]
 

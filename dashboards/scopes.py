@@ -10,8 +10,8 @@ SOURCES = replace(TARGETS, matchers=(*TARGETS.matchers, 'source=~"$source"'))
 GRAPH = replace(SOURCES, matchers=(*SOURCES.matchers, 'model=~"$model"'))
 NOW = replace(GRAPH, window="5m")
 
-EACH_SOURCE = "cluster, namespace, pod, instance, source, dp_rank"
-SOURCE_LEGEND = "{{where}} {{source}} {{dp_rank}}"
+EACH_SOURCE = "cluster, namespace, pod, instance, source, model, dp_rank"
+SOURCE_LEGEND = "{{where}} {{source}} {{model}} {{dp_rank}}"
 
 
 def located(expression: str) -> str:

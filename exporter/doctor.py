@@ -2,6 +2,7 @@
 
 import asyncio
 from pathlib import Path
+from typing import IO
 
 import aiohttp
 import msgspec
@@ -11,15 +12,15 @@ from ..collectors.diagnosis import Diagnosis, diagnose
 from ..collectors.page import PageError
 from ..collectors.sidecar_page import is_sidecar, read_sidecar_page
 from ..collectors.snapshot import Snapshot
-from ..collectors.upstream import PageHistory, parse
-from ..common.files import read_text
+from ..collectors.upstream import PageHistory, detect, parse
 from .routes.status import STATUS_API
-from .sources.fetch import FetchedBody, FetchError, UpstreamClient, open_session, without_secrets
+from .sources.fetch import FetchedBody, FetchError, UpstreamClient, open_session, page_text, without_secrets
 from .sources.target import Target, parse_body
 
 SOURCE = "engine"
-# TensorRT-LLM's path is tried first, because reading its /metrics would empty it for whoever else reads it.
-_PAGES = ("prometheus/metrics", "metrics")
+# TensorRT-LLM's path is tried first, because reading its /metrics would empty it for whoever else reads it. The
+# last is a NIM's.
+_PAGES = ("prometheus/metrics", "metrics", "v1/metrics")
 _MAX_SIZE = 64 * 2**20
 
 
@@ -29,16 +30,16 @@ class _Status(msgspec.Struct):
     sources: list[Diagnosis]
 
 
-def diagnose_file(path: Path) -> list[Diagnosis]:
+def diagnose_file(file: IO[bytes], name: str) -> list[Diagnosis]:
     """Diagnose a saved page. Raises ``ValueError`` with a message for the user, as ``diagnose_url`` does."""
-    text = read_text(path)
     try:
+        text = page_text(file.read(_MAX_SIZE + 1), _MAX_SIZE)
         page = parse(text)
-        return _diagnoses(
-            read_sidecar_page(text) if is_sidecar(page) else Snapshot(PageHistory(SOURCE).sources(page, {}, None))
-        )
-    except PageError as error:
-        raise ValueError(f"cannot read {path}: {error}") from None
+        if is_sidecar(page):
+            return _diagnoses(read_sidecar_page(text))
+        return _diagnoses(Snapshot(PageHistory(SOURCE).sources(detect(page), {}, None)))
+    except (FetchError, PageError) as error:
+        raise ValueError(f"cannot read {name}: {error}") from None
 
 
 async def diagnose_url(url: URL, timeout: float, token_file: Path | None, ca_file: Path | None) -> list[Diagnosis]:
@@ -65,15 +66,17 @@ async def diagnose_url(url: URL, timeout: float, token_file: Path | None, ca_fil
 async def _find_page(
     session: aiohttp.ClientSession, clients: list[UpstreamClient]
 ) -> tuple[UpstreamClient, FetchedBody]:
-    *guesses, last = clients
-    for client in guesses:
+    """The first of these that is a metrics page. If none is, the error is that of the likeliest one."""
+    errors: list[Exception] = []
+    for client in clients:
         try:
             body = await client.get(session, client.url)
             parse_body(body)
-        except (FetchError, PageError):
-            continue
-        return client, body
-    return last, await last.get(session, last.url)
+        except (FetchError, PageError) as error:
+            errors.append(error)
+        else:
+            return client, body
+    raise errors[_PAGES.index("metrics") if len(errors) > 1 else 0]
 
 
 async def _ask_sidecar(

@@ -12,9 +12,12 @@ from .types import (
     GpuReport,
     Histogram,
     PrefixCacheReport,
+    RemoteReport,
     Report,
     ScheduleMetrics,
+    Summary,
     TierReport,
+    TimingReport,
 )
 
 __all__ = [
@@ -25,11 +28,14 @@ __all__ = [
     "GpuReport",
     "Histogram",
     "PrefixCacheReport",
+    "RemoteReport",
     "Report",
     "ReportError",
     "Reporter",
     "ScheduleMetrics",
+    "Summary",
     "TierReport",
+    "TimingReport",
     "decode",
     "encode",
     "json_schema",

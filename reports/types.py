@@ -152,6 +152,12 @@ class TierReport(_Part, kw_only=True):
     block_lifetimes: Histogram | None = None
 
 
+class RemoteReport(_Part, kw_only=True):
+    """The remote tier's part of the figures that ``CacheResidencyReport`` has for the other tiers."""
+
+    current_bytes: Count | None = None
+
+
 class PrefixCacheReport(_Part, kw_only=True):
     """Prompt tokens looked up, and those served from each tier, since the sender started."""
 
@@ -159,6 +165,25 @@ class PrefixCacheReport(_Part, kw_only=True):
     query_tokens: Count | None = None
     hit_tokens: dict[HitTier, Count] | None = None
     evicted_tokens: Count | None = None
+
+
+class Summary(_Part, kw_only=True):
+    """How many durations there were, and their sum."""
+
+    count: Count | None = None
+    sum: Seconds | None = None
+
+
+class TimingReport(_Part, kw_only=True):
+    """Where requests spent the time to their first token, since the sender started.
+
+    ``queue`` is the part of ``first_token`` that was spent waiting. ``prefill_tokens`` leaves out those that hit.
+    """
+
+    prefill_seconds: Seconds | None = None
+    prefill_tokens: Count | None = None
+    first_token: Summary | None = None
+    queue: Summary | None = None
 
 
 class ForecastReport(_Part, kw_only=True):
@@ -200,4 +225,6 @@ class Report(_Part, kw_only=True):
     prefix_cache: PrefixCacheReport | None = None
     forecast: ForecastReport | None = None
     gpus: dict[Name, GpuReport] | None = None
+    timing: TimingReport | None = None
+    remote: RemoteReport | None = None
     absent: dict[SignalName, Reason] | None = None

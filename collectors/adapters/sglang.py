@@ -2,13 +2,14 @@
 
 from msgspec import Struct
 
-from ...reports.tiers import HitTier
-from ..adapter import EVENTS_FIX, Adapter, Extra, Reading, replicas
-from ..page import Page, share
-from ..signals import SIGNALS
+from ..adapter import EVENTS_FIX, Adapter, Extra, Reading, replicas, with_whole_engine, without_rank
+from ..page import LabelRoles, Page, share, whole
+from . import _sglang_requests
 from ._sglang_info import ServerInfo, prefix_cache_backend
+from ._sglang_requests import FRONT_END, HOST_CAPACITY, PREFILLED, QUEUE, REALTIME, read_front_end, read_scheduler
 
 CAPACITY, PAGE_SIZE = "sglang_max_total_num_tokens", "sglang_page_size"
+POOL_GIB = "sglang_kv_cache_memory_usage_gb"  # The size of one rank's pool, despite its name.
 RUNNING, WAITING = "sglang_num_running_reqs", "sglang_num_queue_reqs"
 ROUNDED_USAGE, FULL_USAGE, OLD_USED = "sglang_token_usage", "sglang_full_token_usage", "sglang_num_used_tokens"
 OTHER_USAGES = ("sglang_swa_token_usage", "sglang_mamba_usage", "sglang_window_token_usage")
@@ -16,43 +17,30 @@ POOLS = {
     pool: [f"sglang_{pool}_{part}_tokens" for part in ("used", "evictable", "available")]
     for pool in ("kv", "swa", "mamba")
 }
+USAGES = (ROUNDED_USAGE, FULL_USAGE, OLD_USED, POOLS["kv"][0])
 WINDOW_CAPACITIES = ("sglang_max_total_num_tokens_swa", "sglang_max_total_num_tokens_window")
-HOST_USED, HOST_CAPACITY = "sglang_hicache_host_used_tokens", "sglang_hicache_host_total_tokens"
-PREFILLED, HIT_RATE = "sglang_prefill_effective_tokens_total", "sglang_cache_hit_rate"
-PROMPT_TOKENS, CACHED = "sglang_prompt_tokens_total", "sglang_cached_tokens_total"
+HOST_USED = "sglang_hicache_host_used_tokens"
 EVICTED, RETRACTED = "sglang_evicted_tokens_total", "sglang_num_retracted_requests_total"
-REALTIME, ADMITTED = "sglang_realtime_tokens_total", "sglang_queue_time_seconds_count"
-STORAGE = ("sglang_backuped_tokens_total", "sglang_prefetched_tokens_total")
 MOVED = ("sglang_load_back_bytes_total", "sglang_hicache_backup_bytes_total")
+FAILURES = ("sglang_num_transfer_failed_reqs_total", "sglang_linker_failures_total")
 
 # The replicas are found from these families, which only schedulers report. Other families are no guide, because they
 # have a dp_rank label even without data parallelism.
-SCHEDULER = (CAPACITY, RUNNING, ROUNDED_USAGE, FULL_USAGE, OLD_USED, POOLS["kv"][0], PREFILLED)
+SCHEDULER = (CAPACITY, RUNNING, *USAGES, PREFILLED)
 FAMILIES = (
-    *(*SCHEDULER, PAGE_SIZE, WAITING, *OTHER_USAGES, *(name for pool in POOLS.values() for name in pool)),
-    *(
-        *WINDOW_CAPACITIES,
-        HOST_USED,
-        HOST_CAPACITY,
-        HIT_RATE,
-        PROMPT_TOKENS,
-        CACHED,
-        EVICTED,
-        RETRACTED,
-        REALTIME,
-        ADMITTED,
-        *STORAGE,
-        *MOVED,
-    ),
+    *(*SCHEDULER, PAGE_SIZE, POOL_GIB, WAITING, *OTHER_USAGES, *(name for pool in POOLS.values() for name in pool)),
+    *(*WINDOW_CAPACITIES, HOST_USED, EVICTED, RETRACTED, *MOVED, *FAILURES, *_sglang_requests.FAMILIES),
 )
-RANK_LABELS = ("pp_rank", "tp_rank", "moe_ep_rank", "attn_cp_rank")
-STORAGE_TIERS: dict[str, HitTier] = {
-    "file": "disk",
-    "mooncake": "remote",
-    "hf3fs": "remote",
-    "aibrix": "remote",
-    "eic": "remote",
-}
+# The ranks of one replica repeat its tokens, but each has bytes of its own.
+RANKS = ("pp_rank", "tp_rank", "moe_ep_rank", "attn_cp_rank")
+LABELS = LabelRoles(
+    engines=("source",),
+    tie_breakers=("worker_id",),
+    models=("model_name",),
+    rank="dp_rank",
+    copies=RANKS,
+    parts=("cache_type", "pool", "stage"),
+)
 
 
 class Load(Struct):
@@ -69,77 +57,69 @@ class Loads(Struct):
 
 
 def read(page: Page, info: ServerInfo | None = None, loads: Loads | None = None) -> list[Reading]:
-    readings, shared = [], {}
-    for reading, replica in replicas(page, "dp_rank", *SCHEDULER):
-        reading.absent["forecast"] = ("disabled", EVENTS_FIX)
-        leader = _leader(replica)
-        _pools(reading, leader, loads)
-        _traffic(reading, replica, leader)
-        _prefill_hits(reading, leader)
-        # Requests are counted without a rank, so with several replicas their hits belong to no one of them.
-        worker = (reading.dp_rank or "").rpartition("/")[0]
-        if len(page.narrow(worker_addr=worker).label_values("dp_rank", *SCHEDULER)) <= 1:
-            _request_hits(reading, replica)
-        elif not reading.hit_counts:
-            reading.elsewhere = ("prefix_hits",)
-            shared[reading.model, worker] = replica
-        reading.mislead_on_hits(
-            "sglang:cache_hit_rate", leader.value(HIT_RATE), "It covers the last prefill batch only."
-        )
-        if info:
-            _flags(reading, leader, info)
-        else:
-            reading.forecast_caveat = "SGLang's /server_info has not answered, so the forecast assumes LRU eviction."
-        readings.append(reading)
-    for (model, worker), replica in shared.items():
-        whole_worker = Reading(model, worker, elsewhere=tuple(signal for signal in SIGNALS if signal != "prefix_hits"))
-        _request_hits(whole_worker, replica)
-        if info:
-            _flags(whole_worker, replica, info)
-        readings.append(whole_worker)
-    return readings
-
-
-def _leader(replica: Page) -> Page:
-    """The series of a replica's first rank, which the others repeat. An empty priority is the sum of all priorities."""
-    return replica.narrow(priority="").lowest(*RANK_LABELS)
+    ranks = replicas(page, *SCHEDULER)
+    for reading, replica in ranks:
+        # A scheduler's series without a priority is the sum of all priorities.
+        scheduler = replica.only(replica.series.keys() - FRONT_END).narrow(priority="")
+        _pools(reading, scheduler, loads)
+        _traffic(reading, scheduler)
+        read_scheduler(reading, scheduler)
+        if len(ranks) == 1:
+            read_front_end(reading, replica, is_recent=page.has(CAPACITY))
+        _flags(reading, scheduler, info)
+    readings = [reading for reading, _ in ranks]
+    if len(ranks) == 1:
+        return readings
+    whole_engine = Reading()
+    read_front_end(whole_engine, page, is_recent=page.has(CAPACITY))
+    whole_engine.residency.transfer_bytes = without_rank(page).total(*MOVED, over=RANKS)
+    _flags(whole_engine, page, info)
+    return with_whole_engine(readings, whole_engine)
 
 
 def _pools(reading: Reading, page: Page, loads: Loads | None) -> None:
     device = reading.tier("device")
-    device.capacity_tokens = capacity = page.count(CAPACITY)
-    if capacity and (page_size := page.count(PAGE_SIZE)):
-        reading.capacity_blocks["device"] = capacity // page_size
+    reading.absent = {
+        "usage": ("no_traffic", None),
+        "capacity": ("unsupported", "SGLang exports it from 0.5.9."),
+        "residency": ("disabled", EVENTS_FIX) if page.has(*USAGES) else ("no_traffic", None),
+        "forecast": ("disabled", EVENTS_FIX),
+    }
     reading.schedule.active_seqs, reading.schedule.waiting_seqs = page.count(RUNNING), page.count(WAITING)
+    with reading.reading_of("capacity", page):
+        device.capacity_tokens = capacity = page.count(CAPACITY)
+        if capacity and (page_size := page.count(PAGE_SIZE)):
+            reading.capacity_blocks["device"] = capacity // page_size
+        if gib := page.sum(POOL_GIB, over=RANKS):  # A kind of pool that does not measure itself reads 0.
+            device.capacity_bytes = whole(gib * 2**30)
+    with reading.reading_of("usage", page):
+        _usage(reading, page, loads)
+    with reading.reading_of("residency", page):
+        device.resident_ratio = _resident_share(page, page.count(CAPACITY))
+    if page.shows_any(*POOLS["swa"], *POOLS["mamba"], *WINDOW_CAPACITIES, *OTHER_USAGES):
+        reading.not_lru = "A hybrid model's pools do not evict as one LRU list."
+    if host_capacity := page.count(HOST_CAPACITY):
+        host = reading.tier("host")
+        host.capacity_tokens, host.resident_ratio = host_capacity, share(page.value(HOST_USED), host_capacity)
 
+
+def _usage(reading: Reading, page: Page, loads: Loads | None) -> None:
     rounded = page.value(ROUNDED_USAGE)
-    pinned = _pinned_share(page, capacity, rounded)
+    pinned = _pinned_share(page, page.count(CAPACITY), rounded)
     true, why = pinned, "It is rounded to two decimals."
     if _may_be_stale(page):
         now = {str(load.dp_rank or 0): load.num_used_tokens for load in (loads.loads if loads else ())}
         if not (held_now := now.get(reading.dp_rank or "0")):
             true = None if held_now is None else 0.0
             why = "It can be 30 s old on an idle server; /v1/loads has the present figure."
-    reading.schedule.cache_usage = device.pinned_ratio = pinned if true is None else true
+    reading.schedule.cache_usage = reading.tier("device").pinned_ratio = pinned if true is None else true
     reading.mislead("sglang:token_usage", rounded, true, why)
-
-    device.resident_ratio = _resident_share(page, capacity)
-    others = (*POOLS["swa"], *POOLS["mamba"], *WINDOW_CAPACITIES, *OTHER_USAGES)
-    if any(sample.value for name in others for sample in page.samples(name)):
-        reading.not_lru = "A hybrid model's pools do not evict as one LRU list."
-
-    if host_capacity := page.count(HOST_CAPACITY):
-        host = reading.tier("host")
-        host.capacity_tokens, host.resident_ratio = host_capacity, share(page.value(HOST_USED), host_capacity)
-    reading.absent["usage"] = reading.absent["prefix_hits"] = ("no_traffic", None)
-    reading.absent["capacity"] = ("unsupported", "SGLang exports it from 0.5.9.")
-    reading.absent["residency"] = ("no_traffic", None) if pinned is None else ("disabled", EVENTS_FIX)
 
 
 def _pinned_share(page: Page, capacity: int | None, rounded: float | None) -> float | None:
     """The usage, with more precision than SGLang's rounded gauge where the page allows it."""
     from_tokens = share(page.value(POOLS["kv"][0], OLD_USED), capacity)
-    exact = from_tokens if page.samples(POOLS["kv"][0]) else page.value(FULL_USAGE)
+    exact = from_tokens if page.has(POOLS["kv"][0]) else page.value(FULL_USAGE)
     if exact is None and from_tokens is not None:
         # An old release's count of used tokens is trusted only if it agrees with the rounded gauge.
         agrees = rounded is None or abs(from_tokens - rounded) < 0.006
@@ -147,7 +127,7 @@ def _pinned_share(page: Page, capacity: int | None, rounded: float | None) -> fl
     if exact is None:
         return rounded
     # As in SGLang's own figure, the fullest pool counts. A pool that the model lacks reads 0, so it never does.
-    return max([exact, *(sample.value for name in OTHER_USAGES for sample in page.samples(name))])
+    return max([exact, *(usage for name in OTHER_USAGES for usage in (page.by(name, "window") or {}).values())])
 
 
 def _resident_share(page: Page, capacity: int | None) -> float | None:
@@ -167,61 +147,31 @@ def _resident_share(page: Page, capacity: int | None) -> float | None:
 
 def _may_be_stale(page: Page) -> bool:
     """Whether tokens are held while no request is running. The gauges may then be left from the last prefill."""
-    holds_tokens = any(sample.value for sample in page.samples(POOLS["kv"][0]))
-    return holds_tokens and any(sample.value == 0 for sample in page.samples(RUNNING))
+    return page.shows_any(POOLS["kv"][0]) and any(sample.value == 0 for sample in page.samples(RUNNING))
 
 
-def _traffic(reading: Reading, replica: Page, leader: Page) -> None:
-    reading.schedule.preemptions = leader.total(RETRACTED)
+def _traffic(reading: Reading, page: Page) -> None:
+    reading.schedule.preemptions = page.total(RETRACTED)
     # SGLang's own counts of these two have no rank. The decoded tokens leave out each request's first.
-    decoded, requests = leader.totals(REALTIME, "mode").get("decode"), leader.total(ADMITTED)
+    decoded, requests = page.totals(REALTIME, "mode").get("decode"), page.total(QUEUE[0])
     if decoded is not None and requests is not None:
         reading.generated_tokens, reading.finished_requests = decoded + requests, requests
-    evicted = leader.total(EVICTED)
-    if evicted is not None and "tp_rank" not in leader.labels(EVICTED):
+    evicted = page.total(EVICTED)
+    if evicted is not None and not page.label_values("tp_rank", EVICTED):
         # Up to 0.5.20 every rank adds to one series. Each also sets the capacity, which tells how many there are.
-        ranks = len(replica.samples(CAPACITY))
-        evicted = evicted // ranks if ranks and not replica.labels(CAPACITY).get("dp_rank") else None
+        ranks = len(page.only([CAPACITY]).split(*RANKS))
+        evicted = evicted // ranks if ranks else None
     reading.prefix_cache.evicted_tokens = evicted
-    # Each rank moves bytes of its own, so these are summed over the ranks. Token counts are repeated by each.
-    moved = [total for name in MOVED if (total := replica.total(name)) is not None]
-    bytes_have_a_rank = any("dp_rank" in replica.labels(name) for name in MOVED)
-    is_only_replica = not replica.labels(CAPACITY).get("dp_rank")
-    if moved and (bytes_have_a_rank or is_only_replica):
-        reading.residency.transfer_bytes = sum(moved)
+    reading.residency.transfer_bytes = page.total(*MOVED, over=RANKS)
+    reading.residency.failures = page.total(*FAILURES)
 
 
-def _by_tier(page: Page, counts: dict[str, int]) -> dict[HitTier, int]:
-    """Hits by our tiers, from hits by SGLang's names. Its ``total`` is not a sum, but the hits that have no tier."""
-    storage = next(filter(None, page.label_values("storage_backend", *STORAGE)), "")
-    hits: dict[HitTier, int] = {"device": 0}
-    for name, tokens in counts.items():
-        tier: HitTier = "device" if name == "device" else "host" if name == "host" else "unknown"
-        if name.startswith("storage"):
-            tier = STORAGE_TIERS.get(name.partition("_")[2] or storage, "unknown")
-        if tokens or (tier == "host" and page.count(HOST_CAPACITY)):
-            hits[tier] = hits.get(tier, 0) + tokens
-    return hits
-
-
-def _prefill_hits(reading: Reading, page: Page) -> None:
-    if modes := page.totals(PREFILLED, "mode"):
-        hits = {mode.removesuffix("_hit"): tokens for mode, tokens in modes.items() if mode.endswith("_hit")}
-        reading.count_hits(PREFILLED, sum(modes.values()), _by_tier(page, hits))
-
-
-def _request_hits(reading: Reading, page: Page) -> None:
-    """The series of cached tokens appears only with the first hit, so until then hits are a true 0."""
-    cached = page.totals(CACHED, "cache_source")
-    hits = _by_tier(page, cached)
-    reading.count_hits(CACHED, page.total(PROMPT_TOKENS), {"unknown": cached[""]} if list(cached) == [""] else hits)
-    reading.absent["prefix_hits"] = ("no_traffic", None)
-
-
-def _flags(reading: Reading, page: Page, info: ServerInfo) -> None:
-    cache_class = page.labels(EVICTED).get("cache_type", "")
-    windows = (*POOLS["swa"], *WINDOW_CAPACITIES, OTHER_USAGES[0])
-    sliding = "SWA" in cache_class or any(sample.value for name in windows for sample in page.samples(name))
+def _flags(reading: Reading, page: Page, info: ServerInfo | None) -> None:
+    if info is None:
+        reading.forecast_caveat = "SGLang's /server_info has not answered, so the forecast assumes LRU eviction."
+        return
+    cache_class = " ".join(page.label_values("cache_type", EVICTED))
+    sliding = "SWA" in cache_class or page.shows_any(*POOLS["swa"], *WINDOW_CAPACITIES, OTHER_USAGES[0])
     reading.version = info.version
     reading.prefix_cache.backend, reading.warnings = prefix_cache_backend(info, cache_class, sliding)
     if reading.prefix_cache.backend in ("none", "chunk", "swa_chunk"):
@@ -239,4 +189,4 @@ EXTRAS = {
     "info": Extra(("server_info", "get_server_info"), ServerInfo, max_age=600),
     "loads": Extra(("v1/loads",), Loads, max_age=0, when=_may_be_stale),
 }
-ADAPTER = Adapter("sglang", "sglang_", FAMILIES, read, EXTRAS)
+ADAPTER = Adapter("sglang", "sglang_", FAMILIES, read, EXTRAS, labels=LABELS)

@@ -1,44 +1,86 @@
 """The adapter for TensorRT-LLM's ``/prometheus/metrics``. Its ``/metrics`` is JSON, and is emptied by being read."""
 
-from ..adapter import Adapter, Reading, replicas
-from ..page import Page
+from ...reports.tiers import HitTier
+from ..adapter import Adapter, Reading, difference, histogram, replicas, summary, with_whole_engine, without_rank
+from ..page import LabelRoles, Page
 
 USAGE, HOST_USAGE = "trtllm_kv_cache_utilization", "trtllm_kv_cache_host_utilization"
 BLOCKS, BLOCK_SIZE = "trtllm_kv_cache_max_blocks", "trtllm_kv_cache_tokens_per_block"
 RUNNING, WAITING = "trtllm_num_requests_running", "trtllm_num_requests_waiting"
-PROMPT_TOKENS, CACHED = "trtllm_prompt_tokens_total", "trtllm_prompt_cached_tokens_total"
+PROMPT_TOKENS, BY_TIER = "trtllm_prompt_tokens_total", "trtllm_prompt_cache_hit_tokens_total"
+# The counter appears with the first hit. The histogram has the same tokens, from the first request.
+CACHED = ("trtllm_prompt_cached_tokens_total", "trtllm_prompt_cached_tokens_per_request_sum")
 REUSED, MISSED = "trtllm_kv_cache_reused_blocks_total", "trtllm_kv_cache_missed_blocks_total"
+HIT_RATE = "trtllm_kv_cache_hit_rate"
 MOVED = ("trtllm_kv_cache_onboard_bytes_total", "trtllm_kv_cache_offload_bytes_total")
-FAMILIES = (USAGE, HOST_USAGE, BLOCKS, BLOCK_SIZE, RUNNING, WAITING, PROMPT_TOKENS, CACHED, REUSED, MISSED, *MOVED)
+FIRST_TOKEN, QUEUE = histogram("trtllm_time_to_first_token_seconds"), histogram("trtllm_request_queue_time_seconds")
+PREFILL_SECONDS = "trtllm_request_prefill_time_seconds_sum"
+FAMILIES = (
+    *(USAGE, HOST_USAGE, BLOCKS, BLOCK_SIZE, RUNNING, WAITING, PROMPT_TOKENS, BY_TIER, *CACHED, REUSED, MISSED),
+    *(HIT_RATE, *MOVED, *FIRST_TOKEN, *QUEUE, PREFILL_SECONDS),
+)
+LABELS = LabelRoles(tie_breakers=("worker_id",), models=("model_name",), rank="dp_rank", parts=("cache_level",))
+TIER_OF_LEVEL: dict[str, HitTier] = {"gpu": "device", "host": "host", "disk": "disk"}
 FIX = "Set return_perf_metrics and enable_iter_perf_stats in TensorRT-LLM's configuration, and send it a request."
 
 
 def read(page: Page) -> list[Reading]:
-    readings = []
-    parts = list(replicas(page, "dp_rank", *FAMILIES))
-    for reading, part in parts:
-        device, size = reading.tier("device"), part.count(BLOCK_SIZE)
-        reading.schedule.cache_usage = device.pinned_ratio = part.value(USAGE)
-        reading.schedule.active_seqs, reading.schedule.waiting_seqs = part.count(RUNNING), part.count(WAITING)
+    ranks = replicas(page)
+    for reading, part in ranks:
         reading.absent = dict.fromkeys(("usage", "capacity", "prefix_hits"), ("disabled", FIX))
-        # With a second pool, the count of blocks may include the host's.
-        if part.samples(HOST_USAGE):
-            reading.absent["capacity"] = ("unsupported", None)
-        elif size and (blocks := part.count(BLOCKS)):
+        _pools(reading, part)
+        # The numbers of requests have no rank, and are those of rank 0.
+        requests = page.narrow(dp_rank="0") if reading.dp_rank == "0" else part
+        reading.schedule.active_seqs, reading.schedule.waiting_seqs = requests.count(RUNNING), requests.count(WAITING)
+        reading.residency.transfer_bytes = part.total(*MOVED)
+        _requests(reading, part)
+    readings = [reading for reading, _ in ranks]
+    if len(ranks) == 1:
+        return readings
+    whole_engine = Reading(absent={"prefix_hits": ("disabled", FIX)})
+    _requests(whole_engine, without_rank(page))
+    return with_whole_engine(readings, whole_engine)
+
+
+def _pools(reading: Reading, page: Page) -> None:
+    device, evidence = reading.tier("device"), reading.evidence
+    with reading.reading_of("usage", page):
+        reading.schedule.cache_usage = device.pinned_ratio = page.value(USAGE)
+    with reading.reading_of("capacity", page):
+        if (size := page.count(BLOCK_SIZE)) and (blocks := page.count(BLOCKS)):
             device.capacity_tokens = blocks * size
-
-        # A counter without a rank covers every replica, and must not be repeated on each.
-        own = {name for name in FAMILIES if len(parts) == 1 or "dp_rank" in part.labels(name)}
-        if CACHED in own:
-            reading.count_hits(CACHED, part.total(PROMPT_TOKENS), {"unknown": part.total(CACHED)})
-        reused, missed = part.total(REUSED), part.total(MISSED)
-        if size and missed is not None and MISSED in own:
-            hits = size * reused if reused else 0  # Its series appears with the first hit.
-            reading.count_hits(REUSED, hits + size * missed, {"unknown": hits})
-        moved = [total for name in MOVED if name in own and (total := part.total(name)) is not None]
-        reading.residency.transfer_bytes = sum(moved) if moved else None
-        readings.append(reading)
-    return readings
+    evidence.may_count_host_blocks = True
+    # The builds that give their gauges a rank are newer than the correction.
+    evidence.likely_counts_host_blocks = page.has(HOST_USAGE) and not page.label_values("dp_rank", HOST_USAGE)
+    reading.tier("host").pinned_ratio = host_usage = page.value(HOST_USAGE)
+    why = "It is the share that requests and transfers hold, not the fill: a full, idle host pool reads 0."
+    reading.mislead(HOST_USAGE, host_usage, None, why)
 
 
-ADAPTER = Adapter("tensorrt-llm", "trtllm_", FAMILIES, read)
+def _requests(reading: Reading, page: Page) -> None:
+    with reading.reading_of("prefix_hits", page):
+        _hits(reading, page)
+    timing = reading.timing
+    timing.first_token, timing.queue = summary(page, FIRST_TOKEN), summary(page, QUEUE)
+    timing.prefill_seconds = page.sum(PREFILL_SECONDS)
+    timing.prefill_tokens = difference(page.count(PROMPT_TOKENS), page.count(*CACHED))
+
+
+def _hits(reading: Reading, page: Page) -> None:
+    prompts = page.count(PROMPT_TOKENS)
+    by_tier: dict[HitTier, int] = {}
+    for name, tokens in page.totals(BY_TIER, "cache_tier").items():
+        tier = TIER_OF_LEVEL.get(name, "unknown")
+        by_tier[tier] = by_tier.get(tier, 0) + tokens
+    reading.count_hits(BY_TIER, prompts, by_tier)
+    reading.count_hits(CACHED[0], prompts, {"unknown": page.count(*CACHED)})
+    size, missed, reused = page.count(BLOCK_SIZE), page.count(MISSED), page.count(REUSED)
+    if size and missed is not None and reused is not None:
+        reading.count_hits(REUSED, size * (reused + missed), {"unknown": size * reused})
+    elif size and missed is not None and not page.has(REUSED):
+        # One piece of code counts both kinds of block, and each series appears with its first count.
+        reading.evidence.has_hit = bool(page.value(HIT_RATE))
+        reading.presume_no_hits(REUSED, size * missed, "unknown")
+
+
+ADAPTER = Adapter("tensorrt-llm", "trtllm_", FAMILIES, read, labels=LABELS)

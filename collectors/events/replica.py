@@ -69,12 +69,12 @@ class Replica:
         disk_starts_empty = old.tracker.disk_starts_empty and not had_disk
         self.run = PublisherRun(old.tracker.max_blocks, self.faults, counted_until, disk_starts_empty)
 
-    def join(self, backend: str, reading: Reading, restarts: int) -> None:
+    def join(self, reading: Reading, restarts: int) -> None:
         """Add residency and the forecast to ``reading``. ``restarts`` is how many restarts the pages have shown."""
         counts = _counts(reading)
         self._notice_restart(restarts, reading.prefix_cache.query_tokens)
         run = self.run
-        if backend != "sglang":
+        if reading.backend != "sglang":
             run.needs_batch_zero()
         run.tracker.set_stated_tiers(_stated_tiers(reading))
         if counts and reading.prefix_cache.backend != "none":

@@ -71,8 +71,11 @@ def collect_cache(snapshot: Snapshot) -> Iterator[Sample]:
                 labels = _keyed(row.labels, row.key, key) if row.key else row.labels
                 if row.metric.type == "histogram":
                     yield from _histogram(row.metric, identity, labels, value)
-                else:
+                elif row.metric.type != "summary":
                     yield Sample(row.metric, identity, labels, value)
+                elif value.count is not None and value.sum is not None:
+                    yield Sample(row.metric, identity, labels, value.count, "_count")
+                    yield Sample(row.metric, identity, labels, value.sum, "_sum")
 
 
 def collect_layers(snapshot: Snapshot) -> Iterator[LayerSamples]:

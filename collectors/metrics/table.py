@@ -10,13 +10,19 @@ from msgspec.structs import fields
 
 from ...reports.layers import LAYER_FIELDS, RESIDENCY_TIERS
 from ...reports.types import CacheLayerResidencyStats, Count
-from ..rows import Metric, Row, metric, residency_rows, row
+from ..rows import Metric, Row, metric, residency_rows, row, summary_row
 from ..signals import SIGNALS
 
 _PHASES = ("prefill", "decode")
 
 # fmt: off
 _OTHER_ROWS = (
+    row("kvcache_prefill_seconds_total", "Time that requests spent in prefill.", "timing.prefill_seconds"),
+    row("kvcache_prefill_tokens_total", "Prompt tokens that were computed in prefill.", "timing.prefill_tokens"),
+    summary_row("kvcache_first_token_seconds", "Time from a request's arrival to its first token.",
+        "timing.first_token"),
+    summary_row("kvcache_queue_seconds", "The part of the time to the first token that a request spent waiting.",
+        "timing.queue"),
     *residency_rows("kvcache_promotions_total", "Blocks brought to the device, by the tier they came from.", "tier",
         "{}_promotions", *RESIDENCY_TIERS[1:]),
     *residency_rows("kvcache_demotions_total", "Blocks moved down, by the tier they went to.", "tier", "{}_demotions",

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ...reports.layers import RESIDENCY_TIERS
 from ...reports.tiers import TIERS
 from ...reports.types import Report
-from ..figures import buckets_of, find, split, values
+from ..figures import TIER_BYTES, buckets_of, find, split, values
 from ..rows import histogram_row, labelled_rows, residency_rows, row
 from ..signal import Finding, Signal
 from ..wording import percent, tier_contents
@@ -27,8 +27,8 @@ _ROWS = (
         "key_value", "compressed_latent"),
     *residency_rows("kvcache_tier_blocks", "Blocks in the tier. One on its way down counts in both tiers.", "tier",
         "{}_blocks", *RESIDENCY_TIERS),
-    *residency_rows("kvcache_tier_bytes", "Bytes in the tier: tails count on the device, and padding on the host.",
-        "tier", "current_{}_bytes", *RESIDENCY_TIERS),
+    *labelled_rows("kvcache_tier_bytes", "Bytes in the tier: tails count on the device, and padding on the host.",
+        "tier", **TIER_BYTES),
     *residency_rows("kvcache_tier_peak_bytes", "Most bytes that the tier has admitted at once.", "tier",
         "peak_{}_bytes", *RESIDENCY_TIERS),
     *labelled_rows("kvcache_in_flight_blocks", "Blocks in a transfer that has not finished.", "operation",
@@ -65,7 +65,7 @@ SIGNAL = Signal(
     paths=[
         [
             "tiers.*.resident_ratio",
-            *(f"residency.current_{tier}_bytes" for tier in RESIDENCY_TIERS),
+            *TIER_BYTES.values(),
             *(f"residency.{tier}_blocks" for tier in RESIDENCY_TIERS),
         ]
     ],

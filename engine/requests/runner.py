@@ -13,6 +13,7 @@ from ..attention.step import Step
 from ..blocks.store import PageStore
 from ..errors import CacheError, UnsupportedError
 from ..interrupts import uninterrupted
+from ..telemetry.timing import PromptTimer
 from .admission import Admission, Reservation
 from .batch import Batch
 from .prefix_lookup import LookupPrompt, PrefixLookup
@@ -59,6 +60,7 @@ class RequestRunner:
         self.has_run = False  # Whether the model has added columns, beyond those of the lookup.
         self.cleanup = ExitStack()
         self._reservation: Reservation | None = None
+        self._timer = PromptTimer(self._store.counters)
         self._step_start = 0
         self._closed = False
         context.open_requests.add(self)
@@ -85,8 +87,10 @@ class RequestRunner:
     def begin(self, rows: int, width: int) -> Batch:
         """Start with an empty batch. The first time, this waits until the request is admitted."""
         admission = self._context.admission
+        self._timer.begin(rows, width)
         if self._reservation is None:
-            self._reservation = admission.enter(rows, width + self._new_tokens)
+            with self._timer.waiting():
+                self._reservation = admission.enter(rows, width + self._new_tokens)
         admission.resize(self._reservation, rows)
         self.batch = Batch(self._store, rows, self.root, self._reservation.recent)
         return self.batch
@@ -94,7 +98,7 @@ class RequestRunner:
     def reuse_prefix(self, prompts: Sequence[LookupPrompt], max_columns: int) -> None:
         """Fill the empty batch with the longest cached prefix of ``prompts``."""
         assert self.batch and self._context.lookup
-        with self.locked():
+        with self._timer.prefilling(), self.locked():
             try:
                 self._context.lookup.attach(self.batch, prompts, max_columns)
             except BaseException:
@@ -103,8 +107,15 @@ class RequestRunner:
 
     def extend(self, extension: Extension, run_chunk: RunChunk) -> None:
         """Run the columns that the batch does not have yet, in chunks that fit. Other requests run between chunks."""
-        batch, store = self.batch, self._store
+        batch = self.batch
         assert batch
+        known = sum(row.length for row in batch.rows)
+        with self._timer.prefilling():
+            self._run_chunks(batch, extension, run_chunk)
+        self._timer.computed(sum(row.length for row in batch.rows) - known, batch.columns)
+
+    def _run_chunks(self, batch: Batch, extension: Extension, run_chunk: RunChunk) -> None:
+        store = self._store
         phase = "decode" if self.has_run and extension.stop - extension.start == 1 else "prefill"
         chunk_tokens = self._context.chunk_tokens if extension.divisible else None
         while (start := batch.columns) < extension.stop:

@@ -12,6 +12,7 @@ from ..tiers.base import TierBackend
 from .counters import Counters
 from .forecast import HitForecast
 from .gpu import GpuMonitor
+from .timing import timing_report
 
 _VERSION = importlib.metadata.version("kvgauge")
 
@@ -47,6 +48,7 @@ class ReportBuilder:
                 hit_tiers = [tier for tier in TIERS if tier in tiers or totals[f"hit_{tier}"]]
                 cache.hit_tokens = {tier: totals[f"hit_{tier}"] for tier in hit_tiers}
             report.forecast = self.forecast.report() if self.forecast else None
+            report.timing = timing_report(self.counters)
         if usage is None:
             absent["usage"] = "disabled"
         if not self.reuses_prefixes:

@@ -83,7 +83,7 @@ class EventFeeds:
         replicas = self._feeds[name].replicas.values()
         return not any(replica.joined for replica in replicas) or any(replica.needs_page for replica in replicas)
 
-    def join(self, name: str, backend: str, reading: "Reading", restarts: int) -> None:
+    def join(self, name: str, reading: "Reading", restarts: int) -> None:
         from ...collectors.events.wire import MAX_RANK
 
         label = reading.dp_rank or "0"
@@ -92,7 +92,7 @@ class EventFeeds:
         feed, rank = self._feeds[name], int(label)
         if len(feed.endpoints) == 1 and rank not in feed.subscribers:
             self._follow_rank(feed, rank)
-        self._replica(feed, rank).join(backend, reading, restarts)
+        self._replica(feed, rank).join(reading, restarts)
 
     def collect(self, _: Snapshot) -> Iterator[Sample]:
         for name, feed in self._feeds.items():

@@ -1,9 +1,12 @@
 """Fetching from an upstream, within a limit on size. No message from here contains a credential."""
 
 import base64
+import gzip
+import io
 import os
 import re
 import ssl
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,9 +20,13 @@ from ...reports.types import Reason
 MAX_REDIRECTS = 3
 _ACCEPT = "text/plain;version=0.0.4,application/json;q=0.5,*/*;q=0.1"
 _STATUS_HINTS: dict[int, tuple[Reason, str]] = {
+    400: ("unreachable", "check the URL; llama.cpp as a router needs ?model=NAME"),
     401: ("unreachable", "give a token file or USER:PASSWORD@, and the final URL: a redirect drops them"),
     403: ("unreachable", "it refuses these credentials"),
-    404: ("unreachable", "check the port and the path, usually /metrics; SGLang needs --enable-metrics"),
+    404: (
+        "unreachable",
+        "check the port and the path, usually /metrics, or /v1/metrics on a NIM; SGLang needs --enable-metrics",
+    ),
     501: ("disabled", "start llama.cpp with --metrics"),
 }
 
@@ -59,7 +66,32 @@ def without_secrets(url: URL) -> str:
 def open_session() -> aiohttp.ClientSession:
     # Connections are not kept, because upstreams close idle ones before the next scrape comes.
     connector = aiohttp.TCPConnector(force_close=True, limit=0)
-    return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar(), headers={"Accept": _ACCEPT})
+    # aiohttp would take a gzip stream that stops early for a whole one, so we unpack bodies ourselves.
+    headers = {"Accept": _ACCEPT, "Accept-Encoding": "gzip"}
+    return aiohttp.ClientSession(
+        connector=connector, cookie_jar=aiohttp.DummyCookieJar(), headers=headers, auto_decompress=False
+    )
+
+
+def page_text(data: bytes, max_size: int) -> str:
+    """The text of a page, which may be gzip. Raises ``FetchError`` if it is cut short, too large or not text."""
+    if data.startswith(b"\x1f\x8b"):
+        try:
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(max_size + 1)
+        except EOFError:
+            raise FetchError("invalid", "it is cut short") from None
+        except (OSError, zlib.error):
+            raise FetchError("invalid", "its gzip stream is damaged") from None
+    _check_size(len(data), max_size)
+    try:
+        return decode_text(data, newline=None)
+    except ValueError as error:
+        raise FetchError("invalid", str(error)) from None
+
+
+def _check_size(size: int, max_size: int) -> None:
+    if size > max_size:
+        raise FetchError("invalid", f"it is over {format_size(max_size)}, the limit on a page's size")
 
 
 class UpstreamClient:
@@ -113,12 +145,8 @@ class UpstreamClient:
         body = bytearray()
         async for chunk in response.content.iter_any():
             body += chunk
-            if len(body) > self._max_size:
-                raise FetchError("invalid", f"it is over {format_size(self._max_size)}, the limit on a page's size")
-        try:
-            return FetchedBody(decode_text(bytes(body)), response.content_type)
-        except ValueError:
-            raise FetchError("invalid", "it is not UTF-8 text") from None
+            _check_size(len(body), self._max_size)
+        return FetchedBody(page_text(bytes(body), self._max_size), response.content_type)
 
 
 def _redirect(url: URL, location: str) -> URL:

@@ -3,17 +3,17 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import aiohttp
 import msgspec
 
-from ...collectors.adapter import Extra, Reading
+from ...collectors.adapter import Extra
 from ...collectors.page import Page, PageError
+from ...collectors.pages.engines import EnginePage
 from ...collectors.snapshot import Advice, Source
-from ...collectors.upstream import PageHistory, UnknownUpstreamError, detect, parse
+from ...collectors.upstream import Join, PageHistory, UnknownUpstreamError, detect, parse
 from ...reports import Report
 from ...reports.types import Reason
 from .fetch import FetchedBody, FetchError, UpstreamClient, without_secrets
@@ -37,9 +37,7 @@ class _ExtraState:
 class Target:
     """One upstream that the sidecar reads: its client, its page history, and the extras that its adapter needs."""
 
-    def __init__(
-        self, name: str, client: UpstreamClient, timeout: float, join: Callable[[str, Reading, int], None] | None = None
-    ) -> None:
+    def __init__(self, name: str, client: UpstreamClient, timeout: float, join: Join | None = None) -> None:
         self._name = name
         self._client = client
         self._timeout = timeout
@@ -64,10 +62,16 @@ class Target:
         try:
             async with asyncio.timeout(self._timeout):
                 body = await self._client.get(session, self._client.url)
-                page = await asyncio.wrap_future(self._parser.submit(parse_body, body))
-            extras = await self._read_extras(session, page, min(EXTRA_WAIT, deadline - time.monotonic()))
+                engines = await asyncio.wrap_future(self._parser.submit(lambda: detect(parse_body(body))))
             restarts = self._history.restarts
-            sources = self._history.sources(page, extras, time.time(), self._join)
+            if len(engines) == 1:
+                extras = await self._read_extras(session, engines[0], min(EXTRA_WAIT, deadline - time.monotonic()))
+                sources = self._history.sources(engines, extras, time.time(), self._join)
+            else:
+                # Extras and KV events are those of one engine. Without them nothing here needs the event loop.
+                sources = await asyncio.wrap_future(
+                    self._parser.submit(self._history.sources, engines, {}, time.time())
+                )
         except TimeoutError:
             return self._down("unreachable", f"it did not send its page within {self._timeout:g}s")
         except FetchError as error:
@@ -91,9 +95,9 @@ class Target:
             log.warning("upstream %r is down. %s", self._name, message)
         return [Source(Report(source=self._name), self._read_at, reason, Advice(warnings=(message,)))]
 
-    async def _read_extras(self, session: aiohttp.ClientSession, page: Page, wait: float) -> dict[str, object]:
+    async def _read_extras(self, session: aiohttp.ClientSession, engine: EnginePage, wait: float) -> dict[str, object]:
         """Fetch the adapter's extras. One that is slow or missing is left out, and a slow one is used next time."""
-        wanted = {name: extra for name, extra in detect(page)[0].extras.items() if extra.when(page)}
+        wanted = {name: extra for name, extra in engine.adapter.extras.items() if extra.when(engine.page)}
         asked = []
         for name, extra in wanted.items():
             kept = self._extras.setdefault(name, _ExtraState())

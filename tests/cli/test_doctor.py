@@ -1,5 +1,6 @@
 """``kvgauge doctor``."""
 
+import gzip
 import json
 
 import pytest
@@ -25,6 +26,27 @@ def test_it_prints_values_reasons_fixes_and_misleading_figures():
     assert "prefix_hits 37% of 9,075 tokens" in text
     assert "forecast absent (disabled). A flag turns it on. It comes from KV events: give the upstream --kv-" in text
     assert "sglang:cache_hit_rate says 0; the true value is 0.3702." in text
+
+
+def test_a_page_may_be_gzip_and_may_come_from_standard_input(tmp_path):
+    packed = tmp_path / "page.gz"
+    packed.write_bytes(gzip.compress(SGLANG.read_bytes()))
+    expected = run("doctor", SGLANG).stdout
+    assert run("doctor", packed).stdout == expected
+    for path in (SGLANG, packed):
+        with path.open("rb") as file:
+            assert run("doctor", "-", stdin=file).stdout == expected
+    packed.write_bytes(packed.read_bytes()[:-8])
+    assert "cut short" in run("doctor", packed).stderr
+    assert "standard input: it is empty" in run("doctor", "-", input="").stderr
+
+
+def test_it_finds_a_nims_page_and_names_a_label_in_dispute():
+    with FakeUpstream() as upstream:
+        upstream.routes["/v1/metrics"] = 'gpu_cache_usage_perc{shard="a"} 0\ngpu_cache_usage_perc{shard="b"} 0.5\n'
+        found = diagnosis(upstream.base)
+    assert (found["backend"], found["signals"]["usage"]["reason"]) == ("nim", "unreliable")
+    assert "label shard" in found["warnings"][0]
 
 
 def test_an_engine_its_sidecar_and_their_saved_pages_agree(tmp_path):

@@ -237,6 +237,23 @@ tests:
               runbook: docs/runbook.md#kvcachetransferfailures
       - {alertname: KVCacheTransferFailures, eval_time: 30m, exp_alerts: []}
 
+  - name: a counter that appears with the first failure fires, unless its source is as new
+    input_series:
+      - {series: 'kvcache_source_info{pod="p", source="a", dp_rank="1"}', values: 1x60}
+      - {series: 'kvcache_failures_total{pod="p", source="a", dp_rank="1"}', values: _x20 1x40}
+      - {series: 'kvcache_source_info{pod="p", source="new"}', values: _x20 1x40}
+      - {series: 'kvcache_failures_total{pod="p", source="new"}', values: _x20 9x40}
+    alert_rule_test:
+      - alertname: KVCacheTransferFailures
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {pod: p, source: a, dp_rank: "1", severity: warning}
+            exp_annotations:
+              summary: Transfers, saves or loads of KV blocks are failing.
+              description: Transfers, saves or loads of a (rank 1) on p have failed in the last 15 minutes.
+              runbook: docs/runbook.md#kvcachetransferfailures
+      - {alertname: KVCacheTransferFailures, eval_time: 37m, exp_alerts: []}
+
   - name: each model's fill is weighted, or not, on its own
     input_series:
       - {series: 'kvcache_tier_pinned_ratio{model="sized", pod="a", tier="device"}', values: "1"}

@@ -18,7 +18,7 @@ QUERIES = PANEL_QUERIES + [rule["expr"] for rule in RULES]
 
 
 def families(expressions):
-    return {name.removesuffix("_bucket") for expression in expressions for name in metric_names(expression)}
+    return {re.sub("_(bucket|count|sum)$", "", name) for expression in expressions for name in metric_names(expression)}
 
 
 def test_the_committed_files_are_current():

@@ -26,18 +26,19 @@ SEQUENCES = {"Waiting", "Sequences"}
 PINNED = {"Pinned", "Pinned by source", "Pinned beside resident"}
 RESIDENT = {"Resident", "Fill of each tier", "Pinned beside resident"}
 HITS = {"Hit ratio", "Hit ratio by tier", "Hit ratio by source", "Prompt tokens"}
-VLLM = SEQUENCES | PINNED | HITS | {"Usage by source", "Preemptions"}
+TIMES = {"First token", "Queue", "Time to first token", "First token by source", "Cost of a miss"}
+VLLM = SEQUENCES | PINNED | HITS | TIMES | {"Usage by source", "Preemptions"}
 # Its counter of preemptions appears with the first one, and a rate needs two samples.
-SGLANG = SEQUENCES | PINNED | RESIDENT | HITS | {"Usage by source"}
+SGLANG = SEQUENCES | PINNED | RESIDENT | HITS | TIMES | {"Usage by source"}
 REPORTED = {
     "vllm-0.32.0": VLLM,
     "vllm-0.35.0": VLLM,
     WITH_EVENTS: VLLM | RESIDENT,
     "sglang-1.0.1": SGLANG,
-    "sglang-1.0.1-driven": SGLANG,
-    "lmdeploy-0.18.0": SEQUENCES | HITS | {"Usage by source"},
+    "sglang-1.0.1-driven": SGLANG - {"Queue", "Cost of a miss"},  # Nothing fed its scheduler any times.
+    "lmdeploy-0.18.0": SEQUENCES | HITS | TIMES | {"Usage by source"},
     "lmcache-0.5.7.post1": HITS,
-    "llamacpp-b9222": SEQUENCES,
+    "llamacpp-b9222": SEQUENCES | {"Cost of a miss"},
 }
 STEPS = {name: list(json.loads((CAPTURES / name / "expected.json").read_text())["steps"]) for name in REPORTED}
 
@@ -49,6 +50,11 @@ def scrapes():
         publisher = stack.enter_context(Publisher())
         flags = [f"--upstream={name}={upstream.url}" for name, upstream in engines.items()]
         flags += [f"--events={WITH_EVENTS}={publisher.endpoint}", "--upstream.timeout=30s", "--no-collector.nvml"]
+        for ours, theirs in {"dp_rank": "instance", "model": "model_name"}.items():
+            page = "".join(
+                f'vllm:kv_cache_usage_perc{{{theirs}="{name}"}} {n}\n' for name, n in [("a", 0.25), ("b", 0.75)]
+            )
+            flags.append(f"--upstream=by-{ours}={stack.enter_context(FakeUpstream(page)).url}")
         sidecar = stack.enter_context(SidecarProcess(*flags))
         publisher.wait_for_subscriber()
         for index in range(max(map(len, STEPS.values()))):
@@ -134,6 +140,21 @@ def test_data_parallel_ranks_are_averaged_in_the_stat_and_apart_in_the_graph(sho
     assert show(each, upstream, "1-loaded", "dp_rank") == {"0": 0.375, "1": 0.125}
     assert show(queries("overview/Pinned", source=upstream)["A"], upstream, "1-loaded") == {"": 0.25}
     assert show(queries("overview/Sources up", source=upstream)["A"], upstream) == {"": 1}
+
+
+def test_a_first_tokens_time_is_split_into_queue_and_prefill(show):
+    lines = queries("overview/Time to first token", source="vllm-0.32.0")
+    shown = {name: show(query, "vllm-0.32.0", "5-after-pressure")[""] for name, query in lines.items()}
+    assert shown == pytest.approx({"first token": 109.26 / 40, "queue": 33.25 / 40, "prefill": 65.17 / 40}, rel=0.01)
+    [cost] = queries("overview/Cost of a miss", source="vllm-0.32.0").values()
+    assert show(cost, "vllm-0.32.0", "5-after-pressure")[""] == pytest.approx(65.17 / 5.523, rel=0.01)
+
+
+@pytest.mark.parametrize("label", ["dp_rank", "model"])
+def test_the_engines_of_one_page_are_apart_in_every_graph_by_source(show, label):
+    for title in ("Usage by source", "Pinned by source"):
+        [each] = queries(f"overview/{title}", source=f"by-{label}").values()
+        assert show(each, "vllm-0.32.0", label=label) == {"a": 0.25, "b": 0.75}
 
 
 def test_kv_events_fill_the_capacity_dashboard(show):

@@ -23,7 +23,7 @@ with atheris.instrument_imports(include=["kvgauge"]) if __name__ == "__main__" e
     from kvgauge.collectors.metrics.samples import COLLECTORS
     from kvgauge.collectors.page import PageError
     from kvgauge.collectors.snapshot import Snapshot, Source
-    from kvgauge.collectors.upstream import PageHistory, parse
+    from kvgauge.collectors.upstream import PageHistory, detect, parse
     from kvgauge.exporter.routes.status import status_page
     from kvgauge.reports import ReportError, decode
 
@@ -33,7 +33,7 @@ from tests.support.events import CLEARED, batch, recorded, removed, stored, vllm
 from tests.support.reports import full_report
 from tests.support.upstream import CAPTURES
 
-IDLE_VLLM = [parse(vllm_page(blocks=8, queries=queries)) for queries in (0, 1000)]
+IDLE_VLLM = [detect(parse(vllm_page(blocks=8, queries=queries))) for queries in (0, 1000)]
 PAGES = [max(folder.glob("metrics-[12]*.txt")) for folder in sorted(CAPTURES.glob("*/")) if "sizing" not in folder.name]
 
 
@@ -58,7 +58,7 @@ def report(data, format):
 
 def page(data):
     try:
-        sources = PageHistory("main").sources(parse(data.decode(errors="replace")), {}, 1.0)
+        sources = PageHistory("main").sources(detect(parse(data.decode(errors="replace"))), {}, 1.0)
     except PageError:
         return False
     return show(sources)

@@ -21,6 +21,10 @@ REPLAY_BATCHES = 2
 COUNTERS = {
     "queries": "kvcache_prefix_query_tokens_total",
     "hits": "kvcache_prefix_hit_tokens_total",
+    "computed": "kvcache_prefill_tokens_total",
+    "prefill": "kvcache_prefill_seconds_total",
+    "queue": "kvcache_queue_seconds_sum",
+    "first token": "kvcache_first_token_seconds_sum",
     "forecast queries": "kvcache_forecast_query_tokens_total",
     "forecast baseline": "kvcache_forecast_actual_hit_tokens_total",
     2: 'kvcache_forecast_hit_tokens_total{scale="2"}',
@@ -68,6 +72,8 @@ class Deployment(contextlib.ExitStack):
         after = {name: self.value(series) for name, series in COUNTERS.items()}
         moved = {name: after[name] - (before[name] or 0) for name in COUNTERS if after[name] is not None}
         assert (moved["queries"], moved["hits"]) == (prompt_tokens, cached_tokens)
+        assert moved["computed"] == prompt_tokens - cached_tokens
+        assert 0 < moved["prefill"] < moved["prefill"] + moved["queue"] <= moved["first token"]
         return moved
 
     def run_tracked(self, workload, seed=0):

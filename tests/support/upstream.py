@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.support.tools import ROOT, TEST_DATA
 
-CAPTURES = ROOT / "tests/fixtures/captures"
+CAPTURES, PAGES = ROOT / "tests/fixtures/captures", ROOT / "tests/fixtures/pages"
 
 
 def capture(folder, step):

@@ -9,6 +9,8 @@ from kvgauge.collectors.upstream import PageHistory
 from tests.collectors.support import CAPACITY, HITS, PINNED, QUERIES, RESIDENT, USAGE, hit_ratios, scrape
 from tests.support.upstream import capture
 
+WAITING = "kvcache_sequences"
+
 
 def scheduler(used=512, hits=600, **labels):
     pairs = ",".join(f'{name}="{value}"' for name, value in labels.items())
@@ -37,7 +39,16 @@ def test_hits_come_from_the_counters_and_not_from_the_gauge():
     assert (after.value(HITS) - before.value(HITS)) / (after.value(QUERIES) - before.value(QUERIES)) == 0.9
 
 
-@pytest.mark.parametrize(("source", "tier"), [("host", "host"), ("storage_file", "disk"), ("storage_x", "unknown")])
+@pytest.mark.parametrize(
+    ("source", "tier"),
+    [
+        ("host", "host"),
+        ("storage_file", "disk"),
+        ("storage_HiCacheFile", "disk"),
+        ("storage_MooncakeStore", "remote"),
+        ("storage_HiCacheNixl", "unknown"),
+    ],
+)
 def test_hits_by_tier(source, tier):
     page = scrape(f"""
         sglang:prompt_tokens_total 1000
@@ -47,8 +58,28 @@ def test_hits_by_tier(source, tier):
     assert hit_ratios(page) == {"device": 0.6, tier: 0.2}
 
 
-def test_before_the_first_hit_there_are_0_hits():
-    assert hit_ratios(scrape("sglang:prompt_tokens_total 1000")) == {"device": 0}
+def test_labels_that_users_give_their_requests_add_up():
+    requests = "".join(
+        f'sglang:prompt_tokens_total{{tenant="{name}"}} {prompt}\n'
+        f'sglang:cached_tokens_total{{tenant="{name}"}} {hits}\n'
+        for name, prompt, hits in [("a", 500, 100), ("b", 500, 300)]
+    )
+    assert hit_ratios(scrape(requests + "sglang:token_usage 0.5")) == {"unknown": 0.4}
+
+
+def test_each_rank_has_bytes_of_its_own():
+    lines = "".join(
+        f'sglang:kv_cache_memory_usage_gb{{tp_rank="{rank}"}} 1.5\nsglang:load_back_bytes_total{{tp_rank="{rank}"}} 7\n'
+        f'sglang:num_transfer_failed_reqs_total{{tp_rank="{rank}"}} 3\n'
+        for rank in range(2)
+    )
+    page = scrape(scheduler() + lines)
+    names = ("kvcache_tier_capacity_bytes", "kvcache_transfer_bytes_total", "kvcache_failures_total")
+    assert [page.value(name) for name in names] == [3 * 2**30, 14, 3]
+
+
+def test_the_series_of_all_priorities_is_read():
+    assert scrape('sglang:num_queue_reqs{priority="1"} 2\nsglang:num_queue_reqs{priority=""} 5').value(WAITING) == 5
 
 
 def test_ranks_that_repeat_one_cache_count_once():

@@ -54,7 +54,3 @@ def forecast_of(page):
     found |= {("device", int(scale)): hits for scale, hits in page.by("scale", FORECAST).items()}
     found |= {("host", int(scale)): hits for scale, hits in page.by("scale", TIER_FORECAST, tier="host").items()}
     return {name: count for name, count in found.items() if count is not None}
-
-
-def warnings_of(page):
-    return " ".join(page.sources[0].advice.warnings)

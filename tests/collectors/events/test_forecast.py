@@ -8,7 +8,8 @@ import pytest
 from kvgauge.collectors.adapters._sglang_info import ServerInfo
 from kvgauge.collectors.diagnosis import diagnose
 from kvgauge.collectors.snapshot import Snapshot
-from tests.collectors.events.support import FORECAST, Follower, ScriptedEngine, forecast_of, warnings_of
+from tests.collectors.events.support import FORECAST, Follower, ScriptedEngine, forecast_of
+from tests.collectors.support import warnings_of
 from tests.support.events import CLEARED, removed, stored, vllm_page
 from tests.support.simulated_engine import SimulatedEngine, chats
 

@@ -6,8 +6,8 @@ import pytest
 
 from kvgauge.collectors.diagnosis import diagnose
 from kvgauge.collectors.snapshot import Snapshot
-from tests.collectors.events.support import BLOCKS, STORED, TIER_FORECAST, Follower, forecast_of, warnings_of
-from tests.collectors.support import CAPACITY, RESIDENT
+from tests.collectors.events.support import BLOCKS, STORED, TIER_FORECAST, Follower, forecast_of
+from tests.collectors.support import CAPACITY, RESIDENT, warnings_of
 from tests.support.events import RECORDINGS, recording
 
 TRUTH = json.loads((RECORDINGS / "truth.json").read_text())

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from tests.collectors.events.support import BLOCKS, STORED, Follower, ScriptedEngine, forecast_of, warnings_of
-from tests.collectors.support import CAPACITY, RESIDENT
+from tests.collectors.events.support import BLOCKS, STORED, Follower, ScriptedEngine, forecast_of
+from tests.collectors.support import CAPACITY, RESIDENT, warnings_of
 from tests.support.events import CLEARED, batch, removed, stored, vllm_page
 from tests.support.simulated_engine import SimulatedEngine, chats
 

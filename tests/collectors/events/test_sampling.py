@@ -6,7 +6,8 @@ import random
 import pytest
 
 from kvgauge.forecast.sampling import HashSample
-from tests.collectors.events.support import BLOCKS, STORED, Follower, ScriptedEngine, forecast_of, warnings_of
+from tests.collectors.events.support import BLOCKS, STORED, Follower, ScriptedEngine, forecast_of
+from tests.collectors.support import warnings_of
 from tests.support.events import batch, removed, stored, vllm_page
 from tests.support.simulated_engine import SimulatedEngine, chats
 

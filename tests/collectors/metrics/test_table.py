@@ -17,6 +17,7 @@ from kvgauge.reports import (
     Histogram,
     Report,
     ScheduleMetrics,
+    Summary,
     TierReport,
 )
 from kvgauge.reports.tiers import TIERS
@@ -37,7 +38,7 @@ ROWS = {".".join(row.path) for row in (*SOURCE_ROWS, *GPU_ROWS)}
 
 def leaves(kind, path=()):
     kind = required(kind)
-    if ".".join(path) in NOT_SAMPLES or getattr(kind, "cls", None) is Histogram:
+    if ".".join(path) in NOT_SAMPLES or getattr(kind, "cls", None) in (Histogram, Summary):
         yield ".".join(path)
     elif isinstance(kind, inspect.StructType):
         for field in kind.fields:

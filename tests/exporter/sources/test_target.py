@@ -2,6 +2,7 @@
 
 import gzip
 import threading
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -43,11 +44,15 @@ def renamed(request):
 
 
 HALF = PAGE[: PAGE.index("vllm:kv_cache_usage_perc{")]
+_PACKER = zlib.compressobj(wbits=31)
+UNFINISHED = _PACKER.compress(HALF.encode()) + _PACKER.flush(zlib.Z_SYNC_FLUSH)
 FAULTS = {
     "silent": (silent, "unreachable", "within 1s"),
     "dripping": (dripping, "unreachable", "within 1s"),
     "endless": (endless, "invalid", "over 1 MiB"),
     "bomb": (lambda r: r.answer(200, gzip.compress(b"#" * 2**26), Content_Encoding="gzip"), "invalid", "over 1 MiB"),
+    "gzip without its end": (lambda r: r.answer(200, UNFINISHED, Content_Encoding="gzip"), "invalid", "cut short"),
+    "damaged gzip": (lambda r: r.answer(200, UNFINISHED[:10] + b"\xff" * 99), "invalid", "damaged"),
     "html": ("<!doctype html><title>Sign in</title>", "invalid", "HTML"),
     "json": ('[{"kvCacheStats": {}}]', "invalid", "/prometheus/metrics"),
     "empty": ("", "invalid", "empty"),
@@ -77,6 +82,21 @@ def test_a_fault_reads_down_with_a_reason_and_no_old_value(pair, route, reason, 
     names = {"kvcache_source_up", "kvcache_signal_absent", "kvcache_source_last_report_timestamp_seconds"}
     assert {each.name for each in page.find(source="main")} == names
     assert message in sidecar.log().splitlines()[-1]
+
+
+def test_a_gzip_page(pair):
+    upstream, sidecar = pair
+    upstream.routes = {
+        "/metrics": lambda request: request.answer(200, gzip.compress(PAGE.encode()), Content_Encoding="gzip")
+    }
+    assert sidecar.scrape().value(USAGE) == pytest.approx(60 / 63)
+
+
+def test_one_workers_server_info_does_not_stand_for_a_routers_other_workers():
+    page = "".join(f'sglang_token_usage{{worker_addr="w{number}"}} {number / 256}\n' for number in range(256))
+    with FakeUpstream(page) as upstream, SidecarProcess(f"--upstream=main={upstream.url}") as sidecar:
+        assert sidecar.scrape().by("dp_rank", USAGE) == {f"w{number}": number / 256 for number in range(256)}
+    assert upstream.asked("/server_info") == []
 
 
 def test_a_refused_upstream_is_logged_once_and_the_probes_pass():

@@ -27,7 +27,7 @@ groups:
       severity: warning
     annotations:
       summary: A KV cache has stopped reporting.
-      description: '{{ $labels.source }} on {{ with $labels.namespace }}{{ . }}/{{ end }}{{ or $labels.pod $labels.instance }} has stopped reporting, so no alert on its cache can fire.'
+      description: '{{ $labels.source }}{{ with $labels.dp_rank }} (rank {{ . }}){{ end }} on {{ with $labels.namespace }}{{ . }}/{{ end }}{{ or $labels.pod $labels.instance }} has stopped reporting, so no alert on its cache can fire.'
       runbook: docs/runbook.md#kvcachesourcedown
   - alert: KVCacheSourceNeverReported
     expr: kvcache_source_up == 0 unless kvcache_source_last_report_timestamp_seconds
@@ -36,7 +36,7 @@ groups:
       severity: warning
     annotations:
       summary: A KV cache has not reported since its sidecar started.
-      description: '{{ $labels.source }} on {{ with $labels.namespace }}{{ . }}/{{ end }}{{ or $labels.pod $labels.instance }} is expected, and has not reported since its sidecar started.'
+      description: '{{ $labels.source }}{{ with $labels.dp_rank }} (rank {{ . }}){{ end }} on {{ with $labels.namespace }}{{ . }}/{{ end }}{{ or $labels.pod $labels.instance }} is expected, and has not reported since its sidecar started.'
       runbook: docs/runbook.md#kvcachesourceneverreported
   - alert: KVCacheUsageUnreported
     expr: |-
@@ -47,7 +47,7 @@ groups:
       severity: warning
     annotations:
       summary: A KV cache reports, but without its usage.
-      description: '{{ $labels.source }} on {{ with $labels.namespace }}{{ . }}/{{ end }}{{ or $labels.pod $labels.instance }} is up, but its usage is missing or invalid.'
+      description: '{{ $labels.source }}{{ with $labels.dp_rank }} (rank {{ . }}){{ end }} on {{ with $labels.namespace }}{{ . }}/{{ end }}{{ or $labels.pod $labels.instance }} is up, but its usage is missing or invalid.'
       runbook: docs/runbook.md#kvcacheusageunreported
   - alert: KVGaugeExporterDown
     expr: (up{job="kvgauge"} or (up and on (cluster, namespace, pod, job, instance) last_over_time(kvgauge_build_info[1d]))) == 0
@@ -88,7 +88,7 @@ groups:
       severity: critical
     annotations:
       summary: A KV cache is full of running requests, and others wait or are preempted.
-      description: Running requests hold {{ $value | humanizePercentage }} of the device tier of {{ $labels.source }} on {{ with $labels.namespace }}{{ . }}/{{ end }}{{ or $labels.pod $labels.instance }}, and sequences wait or are preempted.
+      description: Running requests hold {{ $value | humanizePercentage }} of the device tier of {{ $labels.source }}{{ with $labels.dp_rank }} (rank {{ . }}){{ end }} on {{ with $labels.namespace }}{{ . }}/{{ end }}{{ or $labels.pod $labels.instance }}, and sequences wait or are preempted.
       runbook: docs/runbook.md#kvcachesaturated
   - alert: KVCacheHitRatioCollapsed
     expr: |-
@@ -110,7 +110,7 @@ groups:
       severity: warning
     annotations:
       summary: Inference spends its time waiting for KV blocks from lower tiers.
-      description: '{{ $labels.source }} on {{ with $labels.namespace }}{{ . }}/{{ end }}{{ or $labels.pod $labels.instance }} spends {{ $value | humanizePercentage }} of its time waiting for blocks that it keeps bringing back to the device.'
+      description: '{{ $labels.source }}{{ with $labels.dp_rank }} (rank {{ . }}){{ end }} on {{ with $labels.namespace }}{{ . }}/{{ end }}{{ or $labels.pod $labels.instance }} spends {{ $value | humanizePercentage }} of its time waiting for blocks that it keeps bringing back to the device.'
       runbook: docs/runbook.md#kvcachetierthrashing
   - alert: KVCacheDiskQueueBackpressure
     expr: (rate(kvcache_disk_queue_backpressure_total[5m]) and kvcache_disk_queue_backpressure_total) > 0
@@ -119,14 +119,17 @@ groups:
       severity: warning
     annotations:
       summary: A KV cache's disk cannot keep up.
-      description: Disk requests of {{ $labels.source }} on {{ with $labels.namespace }}{{ . }}/{{ end }}{{ or $labels.pod $labels.instance }} keep finding the queue full.
+      description: Disk requests of {{ $labels.source }}{{ with $labels.dp_rank }} (rank {{ . }}){{ end }} on {{ with $labels.namespace }}{{ . }}/{{ end }}{{ or $labels.pod $labels.instance }} keep finding the queue full.
       runbook: docs/runbook.md#kvcachediskqueuebackpressure
   - alert: KVCacheTransferFailures
-    expr: increase(kvcache_failures_total[15m]) > 0
+    expr: |-
+      increase(kvcache_failures_total[15m]) > 0
+      or (kvcache_failures_total > 0 unless last_over_time(kvcache_failures_total[1d] offset 15m))
+      and on (cluster, namespace, pod, job, instance, source, model, dp_rank) kvcache_source_info offset 15m
     for: 1m
     labels:
       severity: warning
     annotations:
       summary: Transfers, saves or loads of KV blocks are failing.
-      description: Transfers, saves or loads of {{ $labels.source }} on {{ with $labels.namespace }}{{ . }}/{{ end }}{{ or $labels.pod $labels.instance }} have failed in the last 15 minutes.
+      description: Transfers, saves or loads of {{ $labels.source }}{{ with $labels.dp_rank }} (rank {{ . }}){{ end }} on {{ with $labels.namespace }}{{ . }}/{{ end }}{{ or $labels.pod $labels.instance }} have failed in the last 15 minutes.
       runbook: docs/runbook.md#kvcachetransferfailures

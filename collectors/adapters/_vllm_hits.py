@@ -1,0 +1,85 @@
+"""vLLM's hits, from whichever of its counters the release has."""
+
+from ...reports.tiers import HitTier
+from ..adapter import Reading
+from ..page import Page, whole
+from ._vllm_config import settings_of
+from ._vllm_tiers import HOST_PINNED, STORE_OPERATIONS, TIERING, has_own_tier
+
+PROMPT_TOKENS, CACHED = "vllm_prompt_tokens_total", "vllm_prompt_tokens_cached_total"
+QUERIES, HITS = "vllm_prefix_cache_queries_total", "vllm_prefix_cache_hits_total"
+OLD_QUERIES, OLD_HITS = "vllm_gpu_prefix_cache_queries_total", "vllm_gpu_prefix_cache_hits_total"
+EXTERNAL_QUERIES, EXTERNAL_HITS = "vllm_external_prefix_cache_queries_total", "vllm_external_prefix_cache_hits_total"
+HITS_BY_TIER, V0_HIT_RATE = "vllm_prompt_tokens_cached_by_source_total", "vllm_gpu_prefix_cache_hit_rate"
+NIXL_TRANSFERS, TIER_LOOKUPS = "vllm_nixl_bytes_transferred_count", "vllm_kv_offload_tiering_chunk_queries_total"
+NIXL = (NIXL_TRANSFERS, "vllm_nixl_num_failed_transfers_total")
+FAMILIES = (
+    *(PROMPT_TOKENS, CACHED, QUERIES, HITS, OLD_QUERIES, OLD_HITS, EXTERNAL_QUERIES, EXTERNAL_HITS),
+    *(HITS_BY_TIER, V0_HIT_RATE, *NIXL, TIER_LOOKUPS),
+)
+TIER_OF_SOURCE: dict[str, HitTier] = {"device": "device", "host": "host", "disk": "disk", "p2p": "remote"}
+# A cache misses what it has never seen. A connector that has had every one of this many tokens is therefore no cache.
+_TOO_MANY_TO_BE_REUSE = 10_000
+
+
+def read(reading: Reading, page: Page, is_router: bool) -> None:
+    # Any connector is asked for the tokens that the device missed, but only vLLM's own have gauges.
+    reading.third_party_cache = bool(page.value(EXTERNAL_QUERIES)) and not has_own_tier(page)
+    _hand_off(reading, page)
+    if not settings_of(page).caches_prefixes or page.value(V0_HIT_RATE) == -1:
+        reading.prefix_cache.backend = "none"
+        off = "Start vLLM with --enable-prefix-caching."
+        reading.absent["prefix_hits"] = reading.absent["forecast"] = ("disabled", off)
+        # A connector, such as LMCache, is then asked for every token. Without one its counters stay at 0.
+        if not reading.evidence.hand_off_tier:
+            queries = page.count(EXTERNAL_QUERIES) or None
+            reading.count_hits(EXTERNAL_HITS, queries, {"unknown": page.count(EXTERNAL_HITS)})
+        return
+
+    reading.evidence.prompt_tokens, reading.evidence.has_hit = page.count(PROMPT_TOKENS), bool(page.value(CACHED))
+    queries = page.count(QUERIES)
+    by_tier: dict[HitTier, int] = {}
+    for name, tokens in page.totals(HITS_BY_TIER, "source").items():
+        tier = TIER_OF_SOURCE.get(name, "unknown")
+        # Every tier's series starts at 0, whether or not there is such a tier.
+        if tokens or tier == "device" or (tier == "host" and page.has(HOST_PINNED)):
+            by_tier[tier] = by_tier.get(tier, 0) + tokens
+    reading.count_hits(HITS_BY_TIER, queries, by_tier)
+    if (local := page.count(HITS)) is not None:
+        # External queries are only the tokens that missed locally, so they are in QUERIES already.
+        reading.count_hits(HITS, queries, {"device": local, "unknown": page.count(EXTERNAL_HITS) or None})
+    if page.has(OLD_QUERIES) and not page.has(QUERIES):
+        _old_hits(reading, page, is_router)
+    if page.has(QUERIES):
+        reading.absent["prefix_hits"] = ("not_reported", "The page has a counter of lookups, and none of hits.")
+    else:
+        reading.absent["prefix_hits"] = (
+            "unsupported",
+            "This vLLM has no token counters for its prefix cache: upgrade it.",
+        )
+
+
+def _old_hits(reading: Reading, page: Page, is_router: bool) -> None:
+    """Releases that have only the old names count blocks, unless their help text says tokens."""
+    unit = 1 if is_router or "tokens" in page.help(OLD_QUERIES) else settings_of(page).block_size
+    queries, hits = page.value(OLD_QUERIES), page.value(OLD_HITS)
+    if unit and queries is not None and hits is not None and (queries or not is_router):
+        reading.count_hits(OLD_HITS, whole(queries * unit), {"device": whole(hits * unit)})
+
+
+def _hand_off(reading: Reading, page: Page) -> None:
+    """Note whether this is a decode node. What its prefill node sends arrives through a connector, as hits."""
+    evidence, external = reading.evidence, page.value(EXTERNAL_HITS)
+    never_misses = external is not None and _TOO_MANY_TO_BE_REUSE <= external == page.value(EXTERNAL_QUERIES)
+    if page.totals(HITS_BY_TIER, "source").get("p2p"):
+        # Every connector for disaggregation names this source, and so does the offloading tier of that name.
+        tier: HitTier = "remote"
+        has_cache = any(name.endswith(":p2p") for name in page.label_values("tier", TIER_LOOKUPS, *TIERING))
+    else:
+        tier = "unknown"
+        has_lmcache = any(name.startswith("lmcache_") for name in page.names)
+        has_cache = has_lmcache or has_own_tier(page) or page.has(STORE_OPERATIONS)
+    if page.has(*NIXL) and not has_cache:
+        evidence.hand_off_tier = tier
+    elif page.value(NIXL_TRANSFERS) if has_cache else never_misses:
+        evidence.hand_off_is_mixed = True
