@@ -232,5 +232,10 @@ def whole(value: float | None) -> int | None:
     return round(value) if value is not None and 0 <= value < 2**53 else None
 
 
+def product(count: int | None, size: int | None) -> int | None:
+    """The tokens in some blocks, or ``None`` if either figure is missing or 0."""
+    return whole(count * size) if count and size else None
+
+
 def share(part: float | None, total: float | None) -> float | None:
     return part / total if part is not None and total else None

@@ -69,17 +69,20 @@ def _old_hits(reading: Reading, page: Page, is_router: bool) -> None:
 
 def _hand_off(reading: Reading, page: Page) -> None:
     """Note whether this is a decode node. What its prefill node sends arrives through a connector, as hits."""
-    evidence, external = reading.evidence, page.value(EXTERNAL_HITS)
-    never_misses = external is not None and _TOO_MANY_TO_BE_REUSE <= external == page.value(EXTERNAL_QUERIES)
-    if page.totals(HITS_BY_TIER, "source").get("p2p"):
+    external, by_source = page.value(EXTERNAL_HITS), page.totals(HITS_BY_TIER, "source")
+    if by_source.get("p2p"):
         # Every connector for disaggregation names this source, and so does the offloading tier of that name.
         tier: HitTier = "remote"
         has_cache = any(name.endswith(":p2p") for name in page.label_values("tier", TIER_LOOKUPS, *TIERING))
-    else:
+    elif by_source.get("external_unspecified") if by_source else external:
         tier = "unknown"
         has_lmcache = any(name.startswith("lmcache_") for name in page.names)
         has_cache = has_lmcache or has_own_tier(page) or page.has(STORE_OPERATIONS)
-    if page.has(*NIXL) and not has_cache:
-        evidence.hand_off_tier = tier
-    elif page.value(NIXL_TRANSFERS) if has_cache else never_misses:
-        evidence.hand_off_is_mixed = True
+    else:
+        return
+    never_misses = not has_cache and external is not None and external == page.value(EXTERNAL_QUERIES)
+    # A prefill node has NIXL's series too, but it is the decode node that makes the transfers.
+    if page.value(NIXL_TRANSFERS) or (never_misses and page.has(*NIXL)):
+        reading.evidence.hand_off_tier, reading.evidence.hand_off_is_mixed = tier, has_cache
+    elif never_misses and external and external >= _TOO_MANY_TO_BE_REUSE:
+        reading.evidence.hand_off_tier, reading.evidence.hand_off_is_mixed = tier, True

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from ..adapter import Reading
-from ..page import DisputeError, Page, share
+from ..page import DisputeError, Page, product, share
 from ._vllm_config import settings_of, size_in
 
 HOST_PINNED, HOST_CONFIG = "vllm_kv_offload_cpu_cache_usage_perc", "vllm_kv_offload_config_info"
@@ -60,7 +60,7 @@ def _offload(reading: Reading, page: Page) -> None:
     size = None if settings.is_hybrid else settings.block_size
     # V0's swap space reads 0 when there is none.
     if settings.swap_blocks and page.has(V0_SWAP):
-        host.pinned_ratio, host.capacity_tokens = page.value(V0_SWAP), size and settings.swap_blocks * size
+        host.pinned_ratio, host.capacity_tokens = page.value(V0_SWAP), product(settings.swap_blocks, size)
     if blocks := size_in(simple, "capacity_blocks"):
         lower = reading.tier("disk" if simple.get("backend") == "disk" else "host")
-        lower.pinned_ratio, lower.capacity_tokens = share(page.value(SIMPLE_USED), blocks), size and blocks * size
+        lower.pinned_ratio, lower.capacity_tokens = share(page.value(SIMPLE_USED), blocks), product(blocks, size)

@@ -2,7 +2,7 @@
 
 from ...reports.tiers import HitTier
 from ..adapter import Adapter, Reading, difference, histogram, replicas, summary, with_whole_engine, without_rank
-from ..page import LabelRoles, Page
+from ..page import LabelRoles, Page, product, whole
 
 USAGE, HOST_USAGE = "trtllm_kv_cache_utilization", "trtllm_kv_cache_host_utilization"
 BLOCKS, BLOCK_SIZE = "trtllm_kv_cache_max_blocks", "trtllm_kv_cache_tokens_per_block"
@@ -47,8 +47,7 @@ def _pools(reading: Reading, page: Page) -> None:
     with reading.reading_of("usage", page):
         reading.schedule.cache_usage = device.pinned_ratio = page.value(USAGE)
     with reading.reading_of("capacity", page):
-        if (size := page.count(BLOCK_SIZE)) and (blocks := page.count(BLOCKS)):
-            device.capacity_tokens = blocks * size
+        device.capacity_tokens = product(page.count(BLOCKS), page.count(BLOCK_SIZE))
     evidence.may_count_host_blocks = True
     # The builds that give their gauges a rank are newer than the correction.
     evidence.likely_counts_host_blocks = page.has(HOST_USAGE) and not page.label_values("dp_rank", HOST_USAGE)
@@ -76,11 +75,11 @@ def _hits(reading: Reading, page: Page) -> None:
     reading.count_hits(CACHED[0], prompts, {"unknown": page.count(*CACHED)})
     size, missed, reused = page.count(BLOCK_SIZE), page.count(MISSED), page.count(REUSED)
     if size and missed is not None and reused is not None:
-        reading.count_hits(REUSED, size * (reused + missed), {"unknown": size * reused})
+        reading.count_hits(REUSED, whole(size * (reused + missed)), {"unknown": whole(size * reused)})
     elif size and missed is not None and not page.has(REUSED):
         # One piece of code counts both kinds of block, and each series appears with its first count.
         reading.evidence.has_hit = bool(page.value(HIT_RATE))
-        reading.presume_no_hits(REUSED, size * missed, "unknown")
+        reading.presume_no_hits(REUSED, whole(size * missed), "unknown")
 
 
 ADAPTER = Adapter("tensorrt-llm", "trtllm_", FAMILIES, read, labels=LABELS)

@@ -1,7 +1,7 @@
 """The adapter for Triton's TensorRT-LLM backend, which has one family for several figures and names each in a label."""
 
 from ..adapter import Adapter, Reading, histogram, summary
-from ..page import LabelRoles, Page, share, whole
+from ..page import LabelRoles, Page, product, share, whole
 
 BLOCKS, REQUESTS = "nv_trt_llm_kv_cache_block_metrics", "nv_trt_llm_request_metrics"
 # Triton's own queue time is not the engine's: the backend takes each request at once, and has a queue of its own.
@@ -30,8 +30,7 @@ def read(page: Page) -> list[Reading]:
         usage = blocks("fraction")
         schedule.cache_usage = device.pinned_ratio = share(blocks("used"), blocks("max")) if usage is None else usage
     with reading.reading_of("capacity", page):
-        if (count := whole(blocks("max"))) and (size := whole(blocks("tokens_per"))):
-            device.capacity_tokens = count * size
+        device.capacity_tokens = product(whole(blocks("max")), whole(blocks("tokens_per")))
     return [reading]
 
 

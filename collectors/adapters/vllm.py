@@ -1,7 +1,7 @@
 """The adapter for vLLM, V0 and V1, under its old metric names and its new ones, and for production-stack's router."""
 
 from ..adapter import EVENTS_FIX, Adapter, Reading, histogram, replicas, summary
-from ..page import LabelRoles, Page, share
+from ..page import LabelRoles, Page, product, share
 from . import _vllm_hits, _vllm_tiers
 from ._vllm_config import CONFIG, CacheSettings, settings_of
 
@@ -79,7 +79,7 @@ def _capacity(reading: Reading, settings: CacheSettings, ranks: int) -> None:
         return
     # V1 keeps one block back and leaves it out of usage.
     usable = reading.capacity_blocks["device"] = blocks - 1 if settings.is_v1 else blocks
-    reading.tier("device").capacity_tokens = usable * size if stated in (None, blocks * size) else stated
+    reading.tier("device").capacity_tokens = product(usable, size) if stated in (None, blocks * size) else stated
     reading.evidence.capacity_is_from_blocks, reading.evidence.is_hybrid = not stated, settings.is_hybrid
 
 

@@ -35,7 +35,8 @@ def split_engines(page: Page, adapters: Sequence[Adapter]) -> list[EnginePage]:
     engines = [
         engine
         for name, part in _named(page, ENGINE_LABELS, TIE_BREAKERS)
-        for engine in _engines_at(name, part, present)
+        # What is declared on the page says nothing about any one of the engines that it joins.
+        for engine in _engines_at(name, replace(part, names=part.series.keys()) if name else part, present)
     ]
     if present and not engines:  # It has none of the series that we read, and its adapter can say why.
         first = min(present, key=lambda adapter: adapter.companion)

@@ -91,6 +91,11 @@ def test_the_stated_capacity_wins_and_bytes_are_never_guessed():
     assert (page.by("tier", CAPACITY), page.find("kvcache_tier_capacity_bytes")) == ({"device": 9000}, [])
 
 
+def test_a_capacity_that_no_number_can_hold_is_absent_and_the_rest_is_kept():
+    page = scrape(NEW + config(block_size=10**18, num_gpu_blocks=10**18))
+    assert (page.value(USAGE), page.value(CAPACITY)) == (0.25, None)
+
+
 def test_an_old_vllm_counts_hits_in_blocks():
     old = "vllm:gpu_prefix_cache_queries_total 10\nvllm:gpu_prefix_cache_hits_total 4"
     page = scrape(config(block_size=16) + old)

@@ -105,6 +105,11 @@ def test_a_missing_counter_of_hits_is_0_only_where_the_page_shows_it(text, hits,
     assert (scrape(text).value(HITS), scrape(text).reason("prefix_hits")) == (hits, reason)
 
 
+def test_one_engines_counter_does_not_show_that_another_would_have_it():
+    prompts = "".join(f'sglang:prompt_tokens_total{{instance="{name}"}} 1000\n' for name in ("old", "new"))
+    assert scrape(prompts + 'sglang:cached_tokens_total{instance="new"} 5').by("dp_rank", HITS) == {"new": 5}
+
+
 def test_a_hit_that_a_gauge_showed_once_rules_out_0_until_the_counter_appears():
     history = PageHistory("main")
     pages = ["sglang:cache_hit_rate 0.3", "sglang:cache_hit_rate 0", "sglang:cached_tokens_total 5"]
@@ -176,6 +181,9 @@ PEERS = 'vllm:kv_offload_tiering_chunk_queries_total{tier="1:p2p"} 9\n'
         (external(80_000), {}),  # A connector without metrics that never misses.
         (external(30_000), {"device": 0.2, "unknown": 0.3}),
         (external(30_000) + IDLE_NIXL + OFFLOAD, {"device": 0.2, "unknown": 0.3}),  # A prefill node.
+        (external(30_000) + IDLE_NIXL, {"device": 0.2, "unknown": 0.3}),
+        (external(80_000) + IDLE_NIXL, {"device": 0.2}),  # The transfers are counted a moment later.
+        (external(30_000, device=20_000, host=30_000) + NIXL + OFFLOAD, {"device": 0.2, "host": 0.3}),
         (external(80_000) + OFFLOAD, {"device": 0.2, "unknown": 0.8}),
         (external(80_000, device=20_000, host=30_000, p2p=50_000) + NIXL + OFFLOAD, {"device": 0.2, "host": 0.3}),
         (external(30_000, device=20_000, p2p=30_000) + PEERS, {"device": 0.2, "remote": 0.3}),
