@@ -1,10 +1,11 @@
 """kvgauge serve beside Pushgateway and a plain prometheus-client exporter, on the same series, taking turns.
 
-python -m benchmarks.sidecar [scrape] [start] [idle] [soak]
+python -m benchmarks.sidecar [scrape] [decoding] [start] [idle] [soak]
 """
 
 import compileall
 import contextlib
+import functools
 import gzip
 import http.client
 import random
@@ -14,6 +15,7 @@ import sys
 import tempfile
 import threading
 import time
+import timeit
 from pathlib import Path
 
 import msgspec
@@ -157,6 +159,36 @@ def slowest_probe(ours, headers):
     return f"{max(probes):.0f} ms"
 
 
+def decoding():
+    """Reports with each harmless difference, beside a clean one. They take turns, and the best time of each counts."""
+    duration = {"secs": 1, "nanos": 500_000_000}
+    # What changes in the report's totals, in every layer, and in the last layer.
+    changes = {
+        "Clean": ({}, {}, {}),
+        "An unknown field in every layer": ({}, {"new_figure": 7}, {}),
+        "An unknown field in the last layer only": ({}, {}, {"new_figure": 7}),
+        "Rust's `Duration` in every layer": ({"transfer_wait": duration}, {"transfer_wait": duration}, {}),
+        "Both, in every layer": ({"transfer_wait": duration}, {"transfer_wait": duration, "new_figure": 7}, {}),
+        "A value out of range in every layer": ({}, {"failures": -1}, {}),
+    }
+    decoders = {}
+    for name, (totals, every, last) in changes.items():
+        fields = msgspec.to_builtins(fresh_report("worker"))
+        fields["residency"] |= totals
+        for row in fields["residency"]["per_layer"]:
+            row["stats"] |= every
+        fields["residency"]["per_layer"][-1]["stats"] |= last
+        for format in ("json", "msgpack"):
+            decoders[name, format] = functools.partial(decode, getattr(msgspec, format).encode(fields), format)
+    rounds = [{case: timeit.timeit(call, number=3) / 3 for case, call in decoders.items()} for _ in range(200)]
+    best = {case: min(each[case] for each in rounds) for case in decoders}
+
+    def cell(name, format):
+        return f"{1000 * best[name, format]:.2f} ms ({best[name, format] / best['Clean', format]:.1f}x)"
+
+    table(["Report", "JSON", "MessagePack"], [[name, cell(name, "json"), cell(name, "msgpack")] for name in changes])
+
+
 def start():
     for package in ("cli", "collectors", "common", "exporter", "forecast", "reports"):
         compileall.compile_dir(ROOT / package, quiet=1)  # As pip does when it installs.
@@ -200,4 +232,4 @@ def soak():
 
 
 if __name__ == "__main__":
-    main(scrape, start, idle, soak)
+    main(scrape, decoding, start, idle, soak)

@@ -1,8 +1,11 @@
 """Decoding a report that may have bad values in it, and keeping all the good ones.
 
-Each part is first given whole to msgspec's strict decoder, which is all that a clean report needs. If that fails, the
-part is split into its children, which stay raw bytes, and each child is tried in the same way. So a bad value costs
-little, and nothing under an unknown key is ever built in memory.
+Each part is first given whole to msgspec's strict decoder, which is all that a clean report needs. If that fails, it is
+tried in the senders' dialect. If that fails too, the part is split into its children, which stay raw bytes, and each
+child is tried in the same way. So a bad value costs little, and nothing under an unknown key is ever built in memory.
+
+The unknown keys that splitting finds are added to the dialect, so only the first report that has them is split. The
+result is the same either way, and so is the order of the warnings: a part's fields as declared, then its unknown keys.
 
 A large part is always split first. Its Python objects could take 40 times its size, so its keys and rows are counted
 before any are built.
@@ -10,20 +13,19 @@ before any are built.
 
 import contextlib
 import functools
-import types
 from collections.abc import Callable, Collection, Sized
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
 from msgspec import Raw, Struct
 
+from .dialect import ALIASES, MAX_LEARNED_KEYS, Dialect, field_types, shortened
 from .errors import ReportError, ReportTooLargeError
 from .tiers import HitTier
 from .types import (
     MAX_COUNT,
     MAX_NAME_LENGTH,
     CacheLayerResidencyReport,
-    CacheResidencyReport,
     Count,
     Name,
     Ratio,
@@ -36,15 +38,13 @@ MAX_KEYS = 1024
 MAX_SENT_LAYER_ROWS = 16384
 MAX_WARNINGS = 1000
 _LARGE_PART = 256 * 1024
-ALIASES: dict[tuple[type[Struct], str], str] = {
-    (CacheResidencyReport, "imported_mapped_shards"): "imported_buffered_shards"
-}
 
 _RANGES: dict[Any, tuple[float, str]] = {
     Count: (MAX_COUNT, "a whole number from 0 to 2^64 - 1"),
     Ratio: (1, "a fraction from 0 to 1"),
     Seconds: (get_args(Seconds)[1].le, "a number of seconds, 0 or more"),
 }
+_UNKNOWN_KEY = "unknown key, ignored"
 _Bytes = bytes | Raw
 
 
@@ -81,38 +81,39 @@ def _decoder(make: Callable[..., Any], kind: Any) -> Any:
 
 
 @functools.cache
-def _fields(struct: type[Struct]) -> dict[str, Any]:
-    """Each field's type, without its ``| None``."""
-    hints = {field.name: field.type for field in msgspec.structs.fields(struct)}
-    return {
-        name: get_args(hint)[0] if get_origin(hint) in (Union, types.UnionType) else hint
-        for name, hint in hints.items()
-    }
+def _field_decoders(make: Callable[..., Any], struct: type[Struct]) -> dict[str, Any]:
+    """A strict decoder for each field that holds a single value. Finding one by its type takes longer than using it."""
+    return {name: make(kind | None) for name, kind in field_types(struct).items() if _is_scalar(kind)}
 
 
-def _shown(value: Any) -> str:
-    text = str(value)
-    return text if len(text) <= 64 else f"{text[:64]}..."
+def _is_scalar(kind: Any) -> bool:
+    return get_origin(kind) in (Annotated, Literal) or kind is bool
 
 
 def _child(path: str, key: str) -> str:
-    return f"{path}.{_shown(key)}" if path else _shown(key)
+    return f"{path}.{shortened(key)}" if path else shortened(key)
 
 
 class LenientDecoder:
     """Decodes one body, with a warning for all that it leaves out. ``signals`` are the keys allowed in ``absent``."""
+
+    # All decoders share this. It is only ever replaced whole, so threads need no lock.
+    _dialect = Dialect({})
 
     def __init__(self, make_decoder: Callable[..., Any], signals: Collection[str]) -> None:
         self._signals = signals
         self._make = make_decoder
         self._warnings: list[str] = []
         self._unlisted = 0
+        self._unknown: dict[type[Struct], set[str]] = {}
         self.invalid_paths: list[str] = []
 
     def read(self, body: bytes) -> Report:
         report: Report | None = self._read(body, Report, "")
         if report is None:
             raise ReportError("the body must be an object, not null")
+        if self._unknown:
+            LenientDecoder._dialect = self._dialect.learn(self._unknown)
         return report
 
     def warnings(self) -> list[str]:
@@ -128,9 +129,8 @@ class LenientDecoder:
         return _decoder(self._make, kind).decode(raw)
 
     def _read(self, raw: _Bytes, kind: Any, path: str) -> Any:
-        origin = get_origin(kind)
-        scalar = origin in (Annotated, Literal) or kind is bool
-        if scalar or len(raw) <= _LARGE_PART:
+        origin, scalar, small = get_origin(kind), _is_scalar(kind), len(raw) <= _LARGE_PART
+        if scalar or small:
             with contextlib.suppress(msgspec.ValidationError):
                 return self._decode(raw, kind | None)
         if scalar:
@@ -139,6 +139,12 @@ class LenientDecoder:
             return self._rows(raw, path)
         if origin is dict:
             return self._mapping(raw, kind, path)
+        if small:
+            with contextlib.suppress(msgspec.ValidationError):
+                part, unknown = self._dialect.decode(self._make, raw, kind)
+                for key in unknown:
+                    self._warn(f"{path}.{key}" if path else key, _UNKNOWN_KEY)
+                return part
         return self._struct(raw, kind, path)
 
     def _open(self, raw: _Bytes, path: str) -> dict[str, Raw]:
@@ -162,16 +168,26 @@ class LenientDecoder:
         return {str(name): child for name, child in children.items()}
 
     def _struct(self, raw: _Bytes, kind: type[Struct], path: str) -> Struct | None:
-        fields = _fields(kind)
-        values = {}
-        for key, child in self._open(raw, path).items():
-            name = ALIASES.get((kind, key), key)
-            if name not in fields:
-                self._warn(_child(path, key), "unknown key, ignored")
+        fields, children = field_types(kind), self._open(raw, path)
+        decoders = _field_decoders(self._make, kind)
+        aliases = [(key, name) for (owner, key), name in ALIASES.items() if owner is kind]
+        values: dict[str, Any] = {}
+        for key, name in (*zip(fields, fields, strict=True), *aliases):
+            if (child := children.pop(key, None)) is None:
                 continue
-            value = self._read(child, fields[name], _child(path, key))
-            if value is not None and (name == key or name not in values):
-                values[name] = value
+            if name not in decoders:
+                value = self._read(child, fields[name], _child(path, key))
+            else:
+                try:
+                    value = decoders[name].decode(child)
+                except msgspec.ValidationError:
+                    value = self._scalar(child, fields[name], _child(path, key))
+            if value is not None:
+                values.setdefault(name, value)
+        for key in sorted(children):
+            self._warn(_child(path, key), _UNKNOWN_KEY)
+        if children and len(seen := self._unknown.setdefault(kind, set())) <= MAX_LEARNED_KEYS:
+            seen.update(children)
         if kind is CacheLayerResidencyReport and "global_layer" not in values:
             return None
         return kind(**values)
@@ -185,7 +201,7 @@ class LenientDecoder:
             if key_kind == Name:
                 self._check_name(key, _child(path, key))
             elif key not in known:
-                self._warn(_child(path, key), f"unknown key, ignored; known are {', '.join(known)}")
+                self._warn(_child(path, key), f"{_UNKNOWN_KEY}; known are {', '.join(known)}")
                 continue
             if (value := self._read(child, value_kind, _child(path, key))) is not None:
                 values[key] = value
@@ -220,7 +236,7 @@ class LenientDecoder:
             raise ReportError(f"{path}: must be a string, also where it holds a number") from None
         if kind == Name:
             return self._check_name(text, path)
-        return self._warn(path, f"{_shown(text)!r} is ignored; known are {', '.join(get_args(kind))}")
+        return self._warn(path, f"{shortened(text)!r} is ignored; known are {', '.join(get_args(kind))}")
 
     def _check_name(self, name: str, path: str) -> None:
         if len(name) > MAX_NAME_LENGTH:
@@ -240,7 +256,7 @@ class LenientDecoder:
         if not 0 <= value <= highest:
             if len(self.invalid_paths) < MAX_WARNINGS:
                 self.invalid_paths.append(path)
-            self._warn(path, f"{_shown(value)} is out of range and left out; it must be {wanted}")
+            self._warn(path, f"{shortened(value)} is out of range and left out; it must be {wanted}")
             return None
         if kind != Count:
             return float(value)

@@ -4,7 +4,8 @@ from typing import Any
 
 import msgspec
 
-from .lenient_decode import ALIASES, MAX_SENT_LAYER_ROWS, RustDuration
+from .dialect import ALIASES
+from .lenient_decode import MAX_SENT_LAYER_ROWS, RustDuration
 from .types import MAX_COUNT, Report
 
 
