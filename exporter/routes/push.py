@@ -22,6 +22,7 @@ from ...common.log_throttle import LogThrottle
 from ...reports.codec import Format, encode
 from ...reports.errors import ReportError, ReportTooLargeError
 from ...reports.transport import REPORTS_PATH
+from ..http.arrival import Arrivals
 from ..http.body import LARGE_BODY, BodyReader, RefusalError
 from ..http.streaming import ResponseStreamer
 from ..sources.pushed import OutOfOrderError, PushedReports, StoreFullError
@@ -44,6 +45,7 @@ class PushRoutes:
     ) -> None:
         self._store = store
         self._bodies = BodyReader(max_body)
+        self._arrivals = Arrivals()
         self._upstreams = upstreams
         self._token_file = token_file
         self._worker = ThreadPoolExecutor(1, "kvgauge-decode")
@@ -57,6 +59,7 @@ class PushRoutes:
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._guard])
+        app.cleanup_ctx.append(self._arrivals.watch)
         app.router.add_post(REPORTS_PATH, self._post)
         app.router.add_get(REPORTS_PATH, self._list)
         app.router.add_delete(REPORTS_PATH + r"/{source:[\s\S]+}", self._delete)
@@ -110,12 +113,13 @@ class PushRoutes:
         format: Format = "msgpack" if request.content_type in _MSGPACK else "json"
         try:
             async with self._bodies.read(request) as body:
+                arrived = self._arrivals.late_arrival(request)
                 if len(body) <= LARGE_BODY:
                     report, warnings = decode_report(body, format)
                 else:
                     report, warnings = await asyncio.wrap_future(self._worker.submit(decode_report, body, format))
             self._check_owner(report.source)
-            self._store.put(report)
+            self._store.put(report, arrived)
         except ReportTooLargeError as error:
             raise RefusalError(413, "too_large", str(error)) from None
         except ReportError as error:

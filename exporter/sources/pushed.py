@@ -11,12 +11,15 @@ from ...reports import Report
 
 FORGET_AFTER = 15 * 60.0
 _TWO_SENDERS = "Two senders take turns under this name, so its counters jump. Give each its own source or dp_rank."
+_EXPIRED_UNREAD = "a report of %r expired before it was read, after up to %.0fs: the sidecar was paused or overloaded"
+# The kernel times a report's arrival in ticks of up to 10 ms, so two close ones can seem to be in the wrong order.
+_DATING_ERROR = 0.05
 
 log = logging.getLogger("kvgauge.push")
 
 
 class OutOfOrderError(Exception):
-    """A later report of the same run is already here."""
+    """A later report of the same rank is already here."""
 
 
 class StoreFullError(Exception):
@@ -30,7 +33,7 @@ class _Entry:
     source: Source
     run: str | None
     sequence: int | None
-    expires: float
+    arrived: float
     earlier_run: str | None = None
     contested_until: float = 0
 
@@ -54,7 +57,8 @@ class PushedReports:
         self._keep_finals = False
         self._throttle = LogThrottle(log)
 
-    def put(self, report: Report) -> None:
+    def put(self, report: Report, arrived: float | None = None) -> None:
+        """Store a report. If it waited to be read, ``arrived`` is when it came, and its age counts from then."""
         key = (report.source, report.dp_rank)
         known = self._entries.get(key)
         if known is None:
@@ -64,13 +68,20 @@ class PushedReports:
             and report.run == known.run
             and report.sequence is not None
             and known.sequence is not None
-            and report.sequence < known.sequence
         ):
-            raise OutOfOrderError(f"sequence: this run has already sent {known.sequence}, so the report is ignored")
-        self._entries[key] = self._entry(report, known)
+            if report.sequence < known.sequence:
+                raise OutOfOrderError(f"sequence: this run has already sent {known.sequence}, so the report is ignored")
+            arrived = None if arrived is None else max(arrived, known.arrived)
+        elif arrived is not None and arrived < known.arrived - _DATING_ERROR:
+            raise OutOfOrderError("a later report was read before this one, so this one is ignored")
+        self._entries[key] = self._entry(report, known, arrived)
 
-    def _entry(self, report: Report, known: _Entry | None) -> _Entry:
+    def _entry(self, report: Report, known: _Entry | None, arrived: float | None) -> _Entry:
         now = self._clock()
+        if arrived is None:
+            arrived = now
+        elif now - arrived >= self._ttl:
+            self._throttle.warning("late", _EXPIRED_UNREAD, report.source, now - arrived)
         earlier_run, contested_until = (known.earlier_run, known.contested_until) if known else (None, now)
         if known and report.run != known.run:
             # A restarted sender has a new run id. If an earlier id comes back, two senders must be alternating.
@@ -78,8 +89,9 @@ class PushedReports:
                 contested_until = now + self._ttl
                 self._throttle.warning("rivals", "source %r: %s", report.source, _TWO_SENDERS)
             earlier_run = known.run
-        source = Source(report, time.time(), advice=Advice(warnings=(_TWO_SENDERS,) if now < contested_until else ()))
-        return _Entry(source, report.run, report.sequence, now + self._ttl, earlier_run, contested_until)
+        advice = Advice(warnings=(_TWO_SENDERS,) if now < contested_until else ())
+        source = Source(report, time.time() - (now - arrived), advice=advice)
+        return _Entry(source, report.run, report.sequence, arrived, earlier_run, contested_until)
 
     def forget(self, name: str) -> bool:
         """Drop every rank of a source, and say whether it was known. An expected source goes back to reading down."""
@@ -104,10 +116,10 @@ class PushedReports:
     def _expire(self) -> None:
         now = self._clock()
         for key, entry in list(self._entries.items()):
-            final = entry.source.report.final
-            if now < entry.expires or (final and self._keep_finals):
+            final, expires = entry.source.report.final, entry.arrived + self._ttl
+            if now < expires or (final and self._keep_finals):
                 continue
-            if final or now >= entry.expires + FORGET_AFTER:
+            if final or now >= expires + FORGET_AFTER:
                 self._drop(key)
             elif not entry.source.down:
                 entry.source = entry.source.gone_down("stale")
@@ -127,7 +139,7 @@ class PushedReports:
             )
         # Stale sources do not count against the limit, so their number needs a bound of its own.
         if len(self._entries) >= 2 * self._max_sources and stale:
-            self._drop(min(stale, key=lambda key: self._entries[key].expires))
+            self._drop(min(stale, key=lambda key: self._entries[key].arrived))
 
 
 def _awaited(name: str) -> Source:

@@ -1,5 +1,7 @@
 """The store of pushed reports: order, expiry and limits."""
 
+import time
+
 import pytest
 
 from kvgauge.exporter.sources.pushed import OutOfOrderError, PushedReports, StoreFullError
@@ -11,8 +13,8 @@ class Clocked:
         self.now = 0
         self.store = PushedReports(30, max_sources, expected, clock=lambda: self.now)
 
-    def put(self, source, **fields):
-        self.store.put(Report(source=source, schedule=ScheduleMetrics(cache_usage=0.95), **fields))
+    def put(self, source, arrived=None, **fields):
+        self.store.put(Report(source=source, schedule=ScheduleMetrics(cache_usage=0.95), **fields), arrived)
 
     def at(self, now):
         """Each rank's usage, or why it is down."""
@@ -31,6 +33,30 @@ def test_a_report_is_served_then_stale_then_forgotten():
     [stale] = clocked.store.sources()
     assert (stale.report, stale.reported_at) == (Report(source="a", model="m"), live.reported_at)
     assert (clocked.at(929), clocked.at(930)) == ({"a": "stale"}, {})
+
+
+def test_a_report_that_waited_ages_from_when_it_arrived(caplog):
+    clocked = Clocked()
+    clocked.now = 56
+    clocked.put("dead", arrived=0)
+    clocked.put("done", arrived=0, final=True)
+    clocked.put("recent", arrived=40)
+    assert clocked.at(56) == {"dead": "stale", "recent": 0.95}
+    assert [round(time.time() - each.reported_at) for each in clocked.store.sources()] == [56, 16]
+    assert clocked.at(70) == {"dead": "stale", "recent": "stale"}
+    [message] = caplog.messages
+    assert "'dead' expired before it was read, after up to 56s" in message
+
+
+def test_a_report_that_waited_replaces_a_newer_one_only_if_its_sequence_is_later():
+    clocked = Clocked()
+    clocked.now = 56
+    clocked.put("a", run="x", sequence=1)
+    for fields in ({}, {"run": "earlier", "sequence": 9}):
+        with pytest.raises(OutOfOrderError):
+            clocked.put("a", arrived=0, **fields)
+    clocked.put("a", arrived=0, run="x", sequence=2)
+    assert (clocked.at(85), clocked.store.sources()[0].report.sequence) == ({"a": 0.95}, 2)
 
 
 def test_a_final_report_goes_without_reading_down():
