@@ -74,7 +74,7 @@ class Sidecar:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         web_app = self._web.application()
-        web_app.middlewares.append(self._auth.guard)
+        self._auth.protect(web_app)
         with self._bound:
             async with (
                 self._targets.running(),

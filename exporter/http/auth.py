@@ -1,9 +1,10 @@
-"""Who may read the web listener: TLS, client certificates and basic auth, reloaded when their files change."""
+"""Enforcing the web config on the web listener, and reloading it when its files change."""
 
 import asyncio
 import base64
 import hmac
 import logging
+import math
 import os
 import ssl
 from collections.abc import Collection
@@ -14,6 +15,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from ...common.log_throttle import LogThrottle
+from .rate_limit import TokenBucket
+from .tls import alternative_names
 from .webconfig import WebConfig, load_web_config
 
 MAX_WAITING_PASSWORD_CHECKS = 16
@@ -27,9 +30,11 @@ class WebAuth:
     def __init__(self, path: Path | None, open_paths: Collection[str]) -> None:
         self._path, self._open_paths = path, open_paths
         self._config = load_web_config(path) if path else WebConfig()
-        if path and not (self._config.tls or self._config.users):
+        if path and not self._config.checks():
             log.warning("%s sets neither TLS nor users, so the web listener is open to all", path)
+        self._warn_of_config()
         self._loaded = self._stamp()
+        self._bucket = TokenBucket()
         self._throttle = LogThrottle(log)
         # bcrypt is slow on purpose. It gets one thread, and a correct password is remembered by a keyed digest.
         self._worker = ThreadPoolExecutor(1, "kvgauge-bcrypt")
@@ -38,22 +43,41 @@ class WebAuth:
         self._passed: dict[str, bytes] = {}
 
     def tls(self) -> ssl.SSLContext | None:
-        return self._current().tls
+        tls = self._current().tls
+        return tls.context if tls else None
+
+    def protect(self, app: web.Application) -> None:
+        app.middlewares.append(self._guard)
+        app.on_response_prepare.append(self._add_headers)
+
+    async def _add_headers(self, _: web.Request, response: web.StreamResponse) -> None:
+        # These are added, not set: a browser enforces the status page's own Content-Security-Policy as well.
+        response.headers.extend(self._config.headers)
 
     @web.middleware
-    async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.path not in self._open_paths:
             config = self._current()
-            if config.needs_client_certificate and not request.get_extra_info("peercert"):
-                raise web.HTTPForbidden(text="A client certificate is required.\n")
+            if config.tls and config.tls.needs_client_certificate:
+                _check_certificate(request, config.tls.allowed_names)
+            # Clients without a certificate cannot use up the limit, but it does slow down guesses at a password.
+            if config.rate_limit and (wait := self._bucket.take(config.rate_limit)):
+                self._throttle.warning("rate", "refusing requests that are over the rate_limit of %s", self._path)
+                retry = {"Retry-After": str(math.ceil(wait))}
+                raise web.HTTPTooManyRequests(text="The web config's rate_limit is exceeded.\n", headers=retry)
             if config.users and not await self._is_user(config.users, request.headers.get("Authorization", "")):
                 challenge = {"WWW-Authenticate": 'Basic realm="kvgauge", charset="UTF-8"'}
                 raise web.HTTPUnauthorized(text="A user name and password are required.\n", headers=challenge)
         return await handler(request)
 
+    def _warn_of_config(self) -> None:
+        for warning in self._config.warnings:
+            log.warning("%s: %s", self._path, warning)
+
     def _stamp(self) -> list[tuple[int, int, int] | None]:
         stamps: list[tuple[int, int, int] | None] = []
-        for file in (self._path, *self._config.files) if self._path else ():
+        named = self._config.tls.files if self._config.tls else []
+        for file in (self._path, *named) if self._path else ():
             try:
                 status = file.stat()
                 stamps.append((status.st_ino, status.st_ctime_ns, status.st_size))
@@ -67,14 +91,14 @@ class WebAuth:
         try:
             config = load_web_config(self._path)
             # A file caught halfway through being rewritten reads as empty, which must not let everyone in.
-            for name in ("tls", "needs_client_certificate", "users"):
-                if getattr(self._config, name) and not getattr(config, name):
-                    raise ValueError("turning TLS or authentication off takes a restart")
+            if lost := self._config.checks() - config.checks():
+                raise ValueError(f"turning off {' and '.join(sorted(lost))} takes a restart")
         except ValueError as error:
             self._throttle.warning("reload", "keeping the web configuration that is loaded: %s", error)
         else:
             self._config, self._loaded = config, stamp
             log.info("reloaded %s", self._path)
+            self._warn_of_config()
         return self._config
 
     async def _is_user(self, users: dict[str, bytes], authorization: str) -> bool:
@@ -105,3 +129,10 @@ class WebAuth:
             self._passed[name] = proof
             return True
         return False
+
+
+def _check_certificate(request: web.Request, allowed_names: frozenset[str]) -> None:
+    if not (certificate := request.get_extra_info("peercert")):
+        raise web.HTTPForbidden(text="A client certificate is required.\n")
+    if allowed_names and allowed_names.isdisjoint(alternative_names(certificate)):
+        raise web.HTTPForbidden(text="The client certificate has no name that client_allowed_sans lists.\n")

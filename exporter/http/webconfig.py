@@ -1,53 +1,73 @@
-"""The file of ``--web.config.file``: the part of exporter-toolkit's format that kvgauge supports."""
+"""The file of ``--web.config.file``, in exporter-toolkit's format."""
 
 import re
-import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
 from msgspec import Struct
 
 from ...common.files import read_text
+from .rate_limit import RateLimit
+from .tls import ServerTls, TlsSection, YamlBool, is_true
 
-_VERSIONS = {"TLS12": ssl.TLSVersion.TLSv1_2, "TLS13": ssl.TLSVersion.TLSv1_3}
 _BCRYPT = re.compile(r"\$2[aby]\$(0[4-9]|[12]\d|3[01])\$[./A-Za-z0-9]{21}[.Oeu][./A-Za-z0-9]{31}")
+# Any other header could break a response, as Content-Length would.
+_HEADERS = (
+    "Content-Security-Policy",
+    "Strict-Transport-Security",
+    "X-Content-Type-Options",
+    "X-Frame-Options",
+    "X-XSS-Protection",
+)
+# Go's durations, which have smaller units than kvgauge's flags, and in which a bare number is nanoseconds.
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_DURATION_PART = re.compile(rf"(\d{{1,19}}(?:\.\d*)?|\.\d+)({'|'.join(_SECONDS)})", re.ASCII)
 
 
-class _TlsSection(Struct, forbid_unknown_fields=True):
-    """The file's ``tls_server_config``."""
+class _HttpSection(Struct, forbid_unknown_fields=True):
+    """The file's ``http_server_config``."""
 
-    cert_file: str | None = None
-    key_file: str | None = None
-    client_auth_type: Literal["NoClientCert", "VerifyClientCertIfGiven", "RequireAndVerifyClientCert"] | None = None
-    client_ca_file: str | None = None
-    min_version: Literal["TLS12", "TLS13"] | None = None
-    max_version: Literal["TLS12", "TLS13"] | None = None
+    http2: YamlBool | None = None
+    headers: dict[str, str | None] | None = None
+
+
+class _RateLimitSection(Struct, forbid_unknown_fields=True):
+    """The file's ``rate_limit``."""
+
+    interval: str | None = None
+    burst: str | None = None
 
 
 class _WebConfigFile(Struct, forbid_unknown_fields=True):
     """The whole file, as it is written."""
 
-    tls_server_config: _TlsSection | None = None
+    tls_server_config: TlsSection | None = None
+    http_server_config: _HttpSection | None = None
     basic_auth_users: dict[str, str | None] | None = None
-
-
-_SUPPORTED = (
-    "kvgauge supports basic_auth_users, which maps names to bcrypt hashes, and tls_server_config with cert_file, "
-    "key_file, client_ca_file, client_auth_type (NoClientCert, VerifyClientCertIfGiven or RequireAndVerifyClientCert), "
-    "min_version and max_version (TLS12 or TLS13)"
-)
+    rate_limit: _RateLimitSection | None = None
 
 
 @dataclass(frozen=True)
 class WebConfig:
-    """A web config that is ready for use. ``files`` are those that it names, which are watched for changes."""
+    """A web config that is ready for use. ``warnings`` say what in it is not done as written."""
 
-    tls: ssl.SSLContext | None = None
-    needs_client_certificate: bool = False
+    tls: ServerTls | None = None
     users: dict[str, bytes] = field(default_factory=dict)
-    files: tuple[Path, ...] = ()
+    headers: dict[str, str] = field(default_factory=dict)
+    rate_limit: RateLimit | None = None
+    warnings: tuple[str, ...] = ()
+
+    def checks(self) -> set[str]:
+        """The kinds of check that a client must pass."""
+        checks = {
+            "TLS": self.tls,
+            "client certificates": self.tls and self.tls.needs_client_certificate,
+            "client_allowed_sans": self.tls and self.tls.allowed_names,
+            "passwords": self.users,
+        }
+        return {name for name, made in checks.items() if made}
 
 
 def load_web_config(path: Path) -> WebConfig:
@@ -56,18 +76,31 @@ def load_web_config(path: Path) -> WebConfig:
     try:
         file = msgspec.convert(_parse_yaml(text), _WebConfigFile | None) or _WebConfigFile()
         users = {name: _password_hash(name, digest) for name, digest in (file.basic_auth_users or {}).items()}
-        tls = file.tls_server_config
-        if tls is None or tls == _TlsSection():
-            return WebConfig(users=users)
-        named = {"cert_file": tls.cert_file, "key_file": tls.key_file, "client_ca_file": tls.client_ca_file}
-        files = {key: path.parent / name for key, name in named.items() if name}
-        needs_certificate = tls.client_auth_type == "RequireAndVerifyClientCert"
-        return WebConfig(_tls_context(tls, files), needs_certificate, users, tuple(files.values()))
+        section, http = file.tls_server_config, file.http_server_config or _HttpSection()
+        tls = ServerTls(section, path.parent) if section and section != TlsSection() else None
+        warnings = list(tls.warnings) if tls else []
+        if http.http2 and is_true(http.http2):
+            warnings.append("http_server_config.http2 is ignored, because kvgauge speaks only HTTP/1.1")
+        limit = _rate_limit(file.rate_limit or _RateLimitSection())
+        return WebConfig(tls, users, _headers(http.headers or {}), limit, tuple(warnings))
     except msgspec.ValidationError as error:
         problem = str(error).replace("`$.", "`").replace("`object | null`", "a mapping of keys to values")
-        raise ValueError(f"{path}: {problem}. {_SUPPORTED}") from None
+        raise ValueError(f"{path}: {problem}{_choices(str(error))}") from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
+
+
+def _choices(error: str) -> str:
+    """The keys or values that may stand at the place of one of msgspec's errors."""
+    kind: Any = _WebConfigFile
+    for key in re.findall(r"\w+", error.partition(" - at `$")[2]):
+        if key in getattr(kind, "__struct_fields__", ()):
+            kind = get_args(get_type_hints(kind)[key])[0]
+    if keys := getattr(kind, "__struct_fields__", ()):
+        return f". The keys there are {', '.join(keys)}"
+    if get_origin(kind) is Literal:
+        return ". Choose true or false" if kind == YamlBool else f". Choose from {', '.join(get_args(kind))}"
+    return ". Write NAME: VALUE on each line under it" if get_origin(kind) is dict else ""
 
 
 def _parse_yaml(text: str) -> Any:
@@ -104,31 +137,26 @@ def _password_hash(user: str, digest: str | None) -> bytes:
     return digest.encode()
 
 
-def _tls_context(tls: _TlsSection, files: dict[str, Path]) -> ssl.SSLContext:
-    verifies = tls.client_auth_type not in (None, "NoClientCert")
-    for key in ("cert_file", "key_file", *(["client_ca_file"] if verifies else [])):
-        if key not in files:
-            raise ValueError(f"tls_server_config.{key} is missing")
-    if "client_ca_file" in files and not verifies:
-        raise ValueError("tls_server_config.client_ca_file does nothing without a client_auth_type that verifies")
-    contents = {key: read_text(file) for key, file in files.items()}
+def _headers(given: dict[str, str | None]) -> dict[str, str]:
+    headers = {}
+    for name, value in given.items():
+        if name.lower() not in map(str.lower, _HEADERS):
+            raise ValueError(f"http_server_config.headers cannot set {name}; it can set {', '.join(_HEADERS)}")
+        text = " ".join((value or "").split())  # A long policy is often written on several lines.
+        if not (text.isascii() and text.isprintable()):
+            raise ValueError(f"http_server_config.headers.{name} must be printable ASCII")
+        if text:
+            headers[name] = text
+    return headers
 
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.minimum_version = _VERSIONS[tls.min_version or "TLS12"]
-    context.maximum_version = _VERSIONS[tls.max_version or "TLS13"]
-    if context.minimum_version > context.maximum_version:
-        raise ValueError("tls_server_config.min_version is above max_version")
-    try:
-        context.load_cert_chain(files["cert_file"], files["key_file"], password="")  # Never prompt for a password.
-    except OSError:
-        raise ValueError(
-            f"{files['cert_file']} and {files['key_file']} must be a PEM certificate and its own unencrypted key"
-        ) from None
-    if verifies:
-        # The handshake never requires a certificate, since the kubelet has none. WebAuth checks each request instead.
-        context.verify_mode = ssl.CERT_OPTIONAL
-        try:
-            context.load_verify_locations(cadata=contents["client_ca_file"].encode("ascii", "ignore").decode())
-        except (ssl.SSLError, ValueError):
-            raise ValueError(f"{files['client_ca_file']} holds no PEM certificate") from None
-    return context
+
+def _rate_limit(section: _RateLimitSection) -> RateLimit | None:
+    text = section.interval or "0"
+    text += "ns" * text.isdigit()
+    if _DURATION_PART.sub("", text):
+        raise ValueError("rate_limit.interval must be a duration, such as 100ms or 1s; 0 turns the limit off")
+    if not (interval := sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(text))):
+        return None
+    if not section.burst or not re.fullmatch(r"[1-9][0-9]{0,18}", section.burst):
+        raise ValueError("rate_limit.burst must be a whole number from 1 up, or no request would be let in")
+    return RateLimit(interval, int(section.burst))

@@ -11,9 +11,9 @@ class Authority:
         self._folder = folder
         self.file, self._key = self._request(name, "-addext", "keyUsage=keyCertSign")
 
-    def issue(self, name):
-        """The files of a certificate for 127.0.0.1, and of its key."""
-        extensions = ["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]
+    def issue(self, name, alternative_names="IP:127.0.0.1"):
+        """The files of a certificate, and of its key."""
+        extensions = ["-addext", f"subjectAltName={alternative_names}", "-addext", "basicConstraints=CA:FALSE"]
         return self._request(name, "-CA", self.file, "-CAkey", self._key, *extensions)
 
     def server(self):

@@ -4,7 +4,9 @@ import base64
 import shutil
 import socket
 import ssl
+import subprocess
 import sys
+import time
 
 import bcrypt
 import pytest
@@ -15,7 +17,7 @@ from kvgauge.exporter.http.webconfig import load_web_config
 from tests.support.certificates import Authority
 from tests.support.prometheus import Prometheus, job
 from tests.support.sidecar import SidecarProcess
-from tests.support.tools import run
+from tests.support.tools import run, tool
 from tests.support.web import request
 
 HASH = bcrypt.hashpw("pässword".encode(), bcrypt.gensalt(4)).decode()
@@ -30,10 +32,14 @@ def authority(tmp_path):
     return authority
 
 
-def configure(folder, tls=None, users=None):
+def configure(folder, tls=None, users=None, **sections):
     path = folder / "web.yml"
-    path.write_text(yaml.safe_dump({"tls_server_config": tls, "basic_auth_users": users}))
+    path.write_text(yaml.safe_dump({"tls_server_config": tls, "basic_auth_users": users, **sections}))
     return f"--web.config.file={path}"
+
+
+def with_tls(**keys):
+    return yaml.safe_dump({"tls_server_config": TLS | keys})
 
 
 def status(sidecar, path, tls=None, login=None):
@@ -87,6 +93,142 @@ def test_certificates_and_users_are_reloaded_and_a_broken_file_changes_nothing(t
             (tmp_path / "web.yml").write_text("")
 
 
+def test_inline_certificates(tmp_path, authority):
+    files = {"cert": "server.crt", "key": "server.key", "client_ca": "ca.crt"}
+    inline = {key: (tmp_path / name).read_text() for key, name in files.items()}
+    with SidecarProcess(configure(tmp_path, inline | {"client_auth_type": "RequireAndVerifyClientCert"})) as sidecar:
+        assert status(sidecar, "/metrics", authority.client(*authority.issue("client"))) == 200
+        assert status(sidecar, "/metrics", authority.client()) == 403
+        assert "level=warn" not in sidecar.log()
+
+
+def test_only_clients_with_an_allowed_name_get_in_even_if_the_list_is_lost(tmp_path, authority):
+    allowed = ["prom.example", "ops@example.org", "spiffe://cluster/prom", "127.0.0.2", "::1"]
+    clients = {
+        "DNS:other.example,DNS:prom.example": 200,
+        "email:ops@example.org": 200,
+        "URI:spiffe://cluster/prom": 200,
+        "IP:127.0.0.2": 200,
+        "IP:::1": 200,
+        "DNS:a.prom.example": 403,
+        "DNS:*.example": 403,
+    }
+    # Every certificate has an allowed name as its common name, which does not count.
+    contexts = {names: authority.client(*authority.issue("prom.example", names)) for names in clients}
+    with SidecarProcess(configure(tmp_path, MUTUAL | {"client_allowed_sans": allowed})) as sidecar:
+        for _ in range(2):
+            assert {names: status(sidecar, "/metrics", tls) for names, tls in contexts.items()} == clients
+            configure(tmp_path, MUTUAL)
+        assert "turning off client_allowed_sans takes a restart" in sidecar.log()
+        assert status(sidecar, "/-/ready", authority.client()) == 200
+
+
+def agreed_cipher(sidecar, authority, ciphers=None, curve=None):
+    """The suite that a handshake ends with, or None. A client that names ``ciphers`` speaks TLS 1.2."""
+    client = authority.client()
+    if ciphers:
+        client.maximum_version = ssl.TLSVersion.TLSv1_2
+        client.set_ciphers(ciphers)
+    if curve:
+        client.set_ecdh_curve(curve)
+    with socket.create_connection(sidecar.address.split(":")) as plain:
+        try:
+            with client.wrap_socket(plain, server_hostname="127.0.0.1") as secured:
+                return secured.cipher()[0]
+        except OSError:
+            return None
+
+
+def test_cipher_suites_and_their_order(tmp_path, authority):
+    suites = ["TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256", "TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256", "TLS_NEW"]
+    chacha, aes = "ECDHE-ECDSA-CHACHA20-POLY1305", "ECDHE-ECDSA-AES128-GCM-SHA256"
+    with SidecarProcess(configure(tmp_path, TLS | {"cipher_suites": suites})) as sidecar:
+        assert "does not know TLS_NEW" in sidecar.log()
+        assert agreed_cipher(sidecar, authority, f"{aes}:{chacha}") == chacha
+        assert agreed_cipher(sidecar, authority, "ECDHE-ECDSA-AES256-GCM-SHA384") is None
+        configure(tmp_path, TLS | {"cipher_suites": suites, "prefer_server_cipher_suites": False})
+        assert agreed_cipher(sidecar, authority, f"{aes}:{chacha}") == aes
+        configure(tmp_path, TLS | {"cipher_suites": ["TLS_AES_256_GCM_SHA384"]})
+        assert (agreed_cipher(sidecar, authority, "ALL"), bool(agreed_cipher(sidecar, authority))) == (None, True)
+        assert "does not limit the suites of TLS 1.3" in sidecar.log()
+
+
+@pytest.mark.parametrize("exchange", ["ECDHE_ECDSA", "ECDHE_RSA", "RSA"])
+@pytest.mark.parametrize("cipher", ["128_GCM_SHA256", "256_GCM_SHA384", "128_CBC_SHA", "256_CBC_SHA"])
+def test_a_suite_is_the_one_that_openssl_knows_by_that_standard_name(tmp_path, authority, exchange, cipher):
+    suite = f"TLS_{exchange}_WITH_AES_{cipher}"
+    configure(tmp_path, TLS | {"cipher_suites": [suite]})
+    offered = load_web_config(tmp_path / "web.yml").tls.context.get_ciphers()
+    converted = subprocess.check_output([tool("openssl"), "ciphers", "-convert", suite], text=True).split()[-1]
+    assert [each["name"] for each in offered if each["protocol"] != "TLSv1.3"] == [converted]
+
+
+def test_no_curve_outside_curve_preferences_is_used(tmp_path, authority):
+    curves = ["X25519", "prime256v1", "secp384r1", "secp521r1"]
+    with SidecarProcess(configure(tmp_path, TLS)) as sidecar:
+        for listed, usable in (
+            (None, curves),
+            (["X25519"], ["X25519"]),
+            (["CurveP384"], ["secp384r1"]),
+            (["CurveP521"], ["secp521r1"]),
+            (["CurveP521", "CurveP256"], ["prime256v1"]),
+        ):
+            assert "is offered" not in sidecar.log()
+            configure(tmp_path, TLS | {"curve_preferences": listed})
+            assert [curve for curve in curves if agreed_cipher(sidecar, authority, curve=curve)] == usable
+        assert "only CurveP256 is offered" in sidecar.log()
+
+
+@pytest.mark.parametrize(
+    ("keys", "warning", "anonymous"),
+    [
+        ({"min_version": "TLS10"}, "TLS12 is the lowest", 200),
+        ({"cert": "left over"}, "cert is ignored, because cert_file", 200),
+        ({"client_auth_type": "RequestClientCert"}, "keeps nobody out", 200),
+        (MUTUAL | {"client_auth_type": "RequireAnyClientCert"}, "is taken as RequireAndVerifyClientCert", 403),
+    ],
+)
+def test_what_is_harmless_or_stricter_than_written_is_warned_of(tmp_path, authority, keys, warning, anonymous):
+    with SidecarProcess(configure(tmp_path, TLS | keys)) as sidecar:
+        assert warning in sidecar.log()
+        assert status(sidecar, "/metrics", authority.client()) == anonymous
+
+
+@pytest.mark.parametrize("http2", [True, False])
+def test_every_response_has_the_headers_and_http2_is_only_warned_of(tmp_path, http2):
+    headers = {"X-Frame-Options": "deny", "Content-Security-Policy": "base-uri\n 'none'\n", "X-XSS-Protection": ""}
+    flag = configure(tmp_path, users={"prom": HASH}, http_server_config={"http2": http2, "headers": headers})
+    login = {"Authorization": f"Basic {base64.b64encode('prom:pässword'.encode()).decode()}"}
+    with SidecarProcess(flag) as sidecar:
+        answers = [sidecar.get(path, **login) for path in ("/", "/metrics", "/-/ready", "/lost")] + [sidecar.get("/")]
+        assert ("http2 is ignored" in sidecar.log()) == http2
+    assert [answer.status for answer in answers] == [200, 200, 200, 404, 401]
+    for answer in answers:
+        assert (answer.headers["X-Frame-Options"], answer.headers["X-XSS-Protection"]) == ("deny", None)
+        assert answer.headers.get_all("Content-Security-Policy")[-1] == "base-uri 'none'"
+    assert answers[0].headers["Content-Security-Policy"].startswith("default-src 'none'")
+
+
+def test_the_rate_limit_spares_probes_and_pushes_and_refills(tmp_path):
+    with SidecarProcess(configure(tmp_path, rate_limit={"interval": "1h", "burst": 3})) as sidecar:
+        assert [status(sidecar, "/metrics") for _ in range(5)] == [200, 200, 200, 429, 429]
+        assert 3500 < int(sidecar.get("/").headers["Retry-After"]) <= 3600
+        assert (status(sidecar, "/-/ready"), sidecar.push({"source": "a"}).status) == (200, 204)
+        assert "over the rate_limit" in sidecar.log()
+        configure(tmp_path, rate_limit={"interval": "50ms", "burst": 1})
+        for _ in range(3):
+            time.sleep(0.06)
+            assert status(sidecar, "/metrics") == 200
+
+
+@pytest.mark.parametrize(
+    ("interval", "seconds"), [("1m30s", 90), (".5s", 0.5), ("500us", 0.0005), (10**9, 1), (0, None), ("0s", None)]
+)
+def test_the_interval_is_read_as_go_reads_it(tmp_path, interval, seconds):
+    configure(tmp_path, rate_limit={"interval": interval, "burst": 2})
+    assert load_web_config(tmp_path / "web.yml").rate_limit == (seconds and (pytest.approx(seconds), 2))
+
+
 def test_prometheus_scrapes_over_tls_with_a_certificate_and_a_password(tmp_path, authority):
     certificate, key = authority.issue("prometheus")
     anonymous = {"ca_file": str(authority.file)}
@@ -117,8 +259,22 @@ def test_prometheus_scrapes_over_tls_with_a_certificate_and_a_password(tmp_path,
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("http_server_config: {http2: true}", "unknown field `http_server_config`. kvgauge supports"),
-        ("tls_server_config: {cipher_suites: [a]}", "unknown field `cipher_suites` - at `tls_server_config`"),
+        ("basic_auth_user: {prom: secret}", "unknown field `basic_auth_user`. The keys there are .*basic_auth_users"),
+        ("tls_server_config: {allowed_sans: [a]}", "`allowed_sans` - at `tls_server_config`.*client_allowed_sans"),
+        ("http_server_config: {http2: maybe}", "at `http_server_config.http2`. Choose true or false"),
+        ("http_server_config: {headers: {Content-Length: 1}}", "cannot set Content-Length; it can set"),
+        ("http_server_config: {headers: {X-Frame-Options: é}}", "X-Frame-Options must be printable ASCII"),
+        ("rate_limit: {interval: soon, burst: 1}", "rate_limit.interval must be a duration"),
+        ("rate_limit: {interval: 1s}", "rate_limit.burst must be"),
+        ("rate_limit: {interval: 1s, burst: 0}", "rate_limit.burst must be"),
+        ("tls_server_config: {cert: secret, key: secret}", "tls_server_config.cert and .* begin the value with"),
+        (with_tls(cipher_suites=["RC4"]), "does not know RC4; choose from TLS_ECDHE"),
+        (with_tls(cipher_suites=["TLS_AES_128_GCM_SHA256"], max_version="TLS12"), "no suite of TLS 1.2"),
+        (with_tls(curve_preferences=["P-256"]), "does not know P-256; choose from CurveP256"),
+        (with_tls(client_allowed_sans=["a"]), "needs client_auth_type: RequireAndVerifyClientCert"),
+        (with_tls(**MUTUAL, client_allowed_sans=[]), "allows nobody"),
+        (with_tls(client_auth_type="RequireAnyClientCert"), "client_ca_file is missing"),
+        (with_tls(client_auth_type="RequireAndVerifyClientCert", client_ca="secret"), "client_ca holds no PEM"),
         ("basic_auth_users: {prom: }", "basic_auth_users.prom must be a bcrypt hash"),
         ("basic_auth_users: secret", "got `str` - at `basic_auth_users`"),
         ("basic_auth_users: {prom: secret}", "basic_auth_users.prom must be a bcrypt hash"),
@@ -128,11 +284,8 @@ def test_prometheus_scrapes_over_tls_with_a_certificate_and_a_password(tmp_path,
         ("tls_server_config: {cert_file: server.crt}", "key_file is missing"),
         ("tls_server_config: {cert_file: server.crt, key_file: gone.key}", "gone.key: No such file"),
         ("tls_server_config: {cert_file: server.crt, key_file: ca.key}", "its own unencrypted key"),
-        (yaml.safe_dump({"tls_server_config": TLS | {"client_ca_file": "ca.crt"}}), "does nothing without"),
-        (
-            yaml.safe_dump({"tls_server_config": TLS | {"min_version": "TLS10"}}),
-            "'TLS10' - at `tls_server_config.min_version`.*TLS12",
-        ),
+        (with_tls(client_ca_file="ca.crt"), "does nothing without"),
+        (with_tls(max_version="TLS11"), "'TLS11' - at `tls_server_config.max_version`.*TLS12"),
     ],
 )
 def test_a_bad_file_is_refused_by_name(tmp_path, authority, text, message):
@@ -144,8 +297,8 @@ def test_a_bad_file_is_refused_by_name(tmp_path, authority, text, message):
 
 def test_a_bad_file_stops_start_up(tmp_path):
     listeners = ["--web.listen-address=127.0.0.1:0", "--push.listen-address=127.0.0.1:0"]
-    result = run("serve", *listeners, configure(tmp_path, {"cert": "x"}))
-    assert (result.returncode, "unknown field `cert`" in result.stderr) == (1, True)
+    result = run("serve", *listeners, configure(tmp_path, {"certs": "x"}))
+    assert (result.returncode, "unknown field `certs`" in result.stderr) == (1, True)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
