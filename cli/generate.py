@@ -28,7 +28,7 @@ _LEAST_TEMPERATURE = 1e-5
 @click.argument("prompts", nargs=-1, metavar="[PROMPT]...")
 @flag("--model", "name", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A Hugging Face name, or a folder.")
 @model_flags
-@flag("--prompt-file", type=FILE, help="Prompts, one a line, or as JSON Lines. - is standard input.")
+@flag("--prompt-file", type=FILE, help="Prompts, one a line, or as JSON or JSON Lines. - is standard input.")
 @flag("--prefix-file", type=FILE, help="Text to put before every prompt, such as a document to ask about.")
 @flag("--chat/--no-chat", default=True, help="Use the model's chat template, if it has one.")
 @flag("--max-new-tokens", type=click.IntRange(1), default=128, help="The longest answer.")

@@ -1,6 +1,7 @@
 """Prompt files: a prompt a line, or JSON for prompts that have lines of their own."""
 
 import json
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from ..common.files import decode_text, read_text
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx")
 _SHAPE = 'a string, or an object with a string under "prompt"'
+# An object with a key, or a list that is empty, begins with a string or an object, or goes on in the next line.
+_JSON_START = re.compile(r'\{\s*"|\[[\s\[]*["{]|\[\s*\]|\[[ \t]*\n')
 
 
 def read_prompts(path: Path) -> list[str]:
@@ -23,13 +26,35 @@ def read_prompts(path: Path) -> list[str]:
     if number := next((number for number, line in enumerate(lines, 1) if "\0" in line), None):
         raise ValueError(f"{name}, line {number}, is not text: save it as UTF-8")
     text = "\n".join(lines)
-    if path.suffix.lower() in _JSON_SUFFIXES or text.lstrip().startswith('{"'):
+    if path.suffix.lower() in _JSON_SUFFIXES or _is_json(text.strip(), named_text=path.suffix.lower() == ".txt"):
         prompts = _from_json(text, name)
     else:
         prompts = [line.strip() for line in lines if line.strip()]
     if not prompts:
         raise ValueError(f"{name} has no prompts")
     return prompts
+
+
+def _is_json(text: str, named_text: bool) -> bool:
+    """Whether this is meant as JSON. Broken JSON counts, so that it gets an error and is not run line by line."""
+    if text.startswith('{"'):
+        return True
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    if _JSON_START.match(text):
+        return not _after_value(lines[0])
+    # Quoted lines can also be prose. They are if the file's name says so, or if any line is plainly not JSON.
+    if named_text or not text.startswith('"') or _after_value(lines[0]) != "":
+        return False
+    return all(line.startswith(('"', "{")) and not _after_value(line) for line in lines)
+
+
+def _after_value(line: str) -> str | None:
+    """The words that follow the JSON value at the start of a line, or ``None`` if there is no whole value."""
+    try:
+        rest = line[json.JSONDecoder().raw_decode(line)[1] :].lstrip(", \t")
+    except (ValueError, RecursionError):
+        return None
+    return "" if rest.startswith(('"', "[", "{")) else rest
 
 
 def _from_json(text: str, name: str) -> list[str]:
