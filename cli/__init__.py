@@ -1,15 +1,40 @@
 """The ``kvgauge`` command."""
 
+import contextlib
+import errno
 import importlib
+import os
+import sys
+from typing import Any
 
 import click
 
 # Each command is the function of its name in the module of its name, imported only when it is asked for.
 COMMANDS = ("serve", "doctor", "size", "demo", "generate", "verify")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class _Commands(click.Group):
     """The group of commands. Each is imported only when it is used, so that ``serve`` never loads PyTorch."""
+
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        """Run a command, and end with a message if it has no room to write."""
+        try:
+            try:
+                return super().main(*arguments, **options)
+            finally:
+                if sys.stdout:
+                    sys.stdout.flush()
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            problem = f"cannot write {error.filename or 'the output'}: {error.strerror}"
+            with contextlib.suppress(OSError):  # The message may be bound for the same disk.
+                click.ClickException(f"{problem}; make room, or write it somewhere else").show()
+            # Python flushes both streams again as it exits, which would fail too.
+            for stream in filter(None, (sys.stdout, sys.stderr)):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            sys.exit(1)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
