@@ -1,0 +1,107 @@
+//! Stand-ins for three structs of `eredu_runtime::cache`, with the same field names and types.
+//!
+//! To use the real ones, replace this file's contents with `pub use eredu_runtime::cache::*;`.
+
+use std::time::Duration;
+
+/// The figures of one layer of one cache.
+#[derive(Clone, Default)]
+pub struct CacheLayerResidencyStats {
+    pub attention_scratch_peak_bytes: u64,
+    pub compressed_latent_blocks: u64,
+    pub current_device_bytes: u64,
+    pub current_disk_bytes: u64,
+    pub current_host_bytes: u64,
+    pub decode_full_attention_blocks: u64,
+    pub decode_full_attention_bytes: u64,
+    pub demand_hits: u64,
+    pub demand_misses: u64,
+    pub device_blocks: u64,
+    pub disk_blocks: u64,
+    pub disk_demotions: u64,
+    pub disk_promotions: u64,
+    pub failures: u64,
+    pub host_blocks: u64,
+    pub host_demotions: u64,
+    pub host_promotions: u64,
+    pub in_flight_host_demotion_blocks: u64,
+    pub in_flight_host_demotion_bytes: u64,
+    pub in_flight_waits: u64,
+    pub in_flight_write_blocks: u64,
+    pub in_flight_write_bytes: u64,
+    pub key_value_blocks: u64,
+    pub logical_cached_tokens: u64,
+    pub mutable_tail_bytes: u64,
+    pub prefill_full_attention_blocks: u64,
+    pub prefill_full_attention_bytes: u64,
+    pub protected_prefix_blocks: u64,
+    pub protected_recent_blocks: u64,
+    pub transfer_bytes: u64,
+    pub transfer_wait: Duration,
+}
+
+/// One layer's row.
+#[derive(Clone, Default)]
+pub struct CacheLayerResidencyReport {
+    pub global_layer: usize,
+    pub stats: CacheLayerResidencyStats,
+}
+
+/// The figures of one cache. Its counters begin at 0 and end with it.
+#[derive(Clone, Default)]
+pub struct CacheResidencyReport {
+    pub attention_scratch_peak_bytes: u64,
+    pub block_seals: u64,
+    pub cancellations: u64,
+    pub compressed_latent_blocks: u64,
+    pub current_device_bytes: u64,
+    pub current_disk_bytes: u64,
+    pub current_host_bytes: u64,
+    pub decode_full_attention_blocks: u64,
+    pub decode_full_attention_bytes: u64,
+    pub demand_hits: u64,
+    pub demand_misses: u64,
+    pub device_blocks: u64,
+    pub discarded_sliding_blocks: u64,
+    pub disk_blocks: u64,
+    pub disk_demotions: u64,
+    pub disk_promotions: u64,
+    pub evictions: u64,
+    pub failures: u64,
+    pub host_blocks: u64,
+    pub host_demotions: u64,
+    pub host_promotions: u64,
+    pub imported_buffered_shards: u64,
+    pub in_flight_host_demotion_blocks: u64,
+    pub in_flight_host_demotion_bytes: u64,
+    pub in_flight_waits: u64,
+    pub in_flight_write_blocks: u64,
+    pub in_flight_write_bytes: u64,
+    pub key_value_blocks: u64,
+    pub logical_cached_tokens: u64,
+    pub mutable_tail_bytes: u64,
+    pub peak_device_bytes: u64,
+    pub peak_disk_bytes: u64,
+    pub peak_host_bytes: u64,
+    pub peak_in_flight_host_demotion_bytes: u64,
+    pub peak_in_flight_write_bytes: u64,
+    pub per_layer: Vec<CacheLayerResidencyReport>,
+    pub per_layer_overflow: CacheLayerResidencyStats,
+    pub per_layer_overflow_layers: u64,
+    pub prefill_full_attention_blocks: u64,
+    pub prefill_full_attention_bytes: u64,
+    pub process_major_page_faults: Option<u64>,
+    pub process_minor_page_faults: Option<u64>,
+    pub process_rss_bytes: Option<u64>,
+    pub prompt_cache_bytes: u64,
+    pub prompt_cache_loads: u64,
+    pub prompt_cache_saves: u64,
+    pub protected_prefix_blocks: u64,
+    pub protected_recent_blocks: u64,
+    pub queue_backpressure: u64,
+    pub queue_capacity: usize,
+    pub queue_peak_occupancy: usize,
+    pub tail_allocations: u64,
+    pub transfer_bytes: u64,
+    pub transfer_wait: Duration,
+}
