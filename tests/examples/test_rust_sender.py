@@ -30,8 +30,9 @@ def filled_source():
             else:
                 yield f"{name}: ({number}{' as usize' * (name in ('queue_capacity', 'queue_peak_occupancy'))}).into(),"
 
+    of_a_layer = "".join(values(row for row in FIELDS if row["per_layer"] == "yes"))
     return f"""fn report(base: u64, layers: usize) -> CacheResidencyReport {{
-        let stats = CacheLayerResidencyStats {{ {"".join(values(row for row in FIELDS if row["per_layer"] == "yes"))} }};
+        let stats = CacheLayerResidencyStats {{ {of_a_layer} }};
         let row = |global_layer| CacheLayerResidencyReport {{ global_layer, stats: stats.clone() }};
         let per_layer = (0..layers).map(row).collect();
         CacheResidencyReport {{ per_layer, per_layer_overflow: stats, {"".join(values(FIELDS))} }}
@@ -127,7 +128,9 @@ def test_counters_outlive_their_caches_and_gauges_do_not(built):
 
 def test_a_layer_that_is_missing_for_a_while_is_not_counted_twice(built):
     with SidecarProcess() as sidecar, RustDriver(built, sidecar.push_url) as driver:
-        driver.tell("update 1 100 2 1", "update 1 200 1 1")
+        driver.tell("update 1 100 2 1")
+        scrape_at(sidecar, usage_of(100))
+        driver.tell("update 1 200 1 1")
         assert scrape_at(sidecar, usage_of(200)).value("kvcache_layer_tier_blocks", tier="host", layer="1") == 0
         driver.tell("update 1 300 2 1")
         hits = scrape_at(sidecar, usage_of(300)).value("kvcache_layer_demand_hits_total", layer="1")
@@ -149,7 +152,8 @@ def test_a_hung_sidecar_holds_nothing_up_and_loses_nothing(built):
         sidecar.process.send_signal(signal.SIGSTOP)
         try:
             # If an update waited for the sidecar, these would take hours.
-            driver.tell("update 1 100 2 5000", "drop 1", "update 2 200 2 1")
+            driver.tell("update 1 100 80 20000", "drop 1", "update 2 200 2 1")
+            assert driver.memory("VmHWM") < 32 * 2**20
             driver.wait_until(lambda: "cannot push reports" in driver.log())
         finally:
             sidecar.process.send_signal(signal.SIGCONT)

@@ -19,7 +19,7 @@ fn main() {
         token_file: env::var_os("KVGAUGE_PUSH_TOKEN_FILE").map(Into::into),
     });
     for chat in 1..=3 {
-        let tracked = reporter.track();
+        let mut tracked = reporter.track();
         for blocks in 1..=8 {
             thread::sleep(Duration::from_millis(100));
             tracked.update(cache_report(blocks));

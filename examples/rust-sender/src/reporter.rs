@@ -3,12 +3,11 @@
 //! The inference path only puts events on a channel, which never waits. One thread adds them to the totals, and another
 //! posts the totals, so events do not pile up while the sidecar is slow.
 
-use std::collections::HashSet;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{channel, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
-use std::{io, iter, thread};
+use std::{io, thread};
 
 use crate::eredu::CacheResidencyReport;
 use crate::push::{log, Pusher, Settings};
@@ -16,11 +15,12 @@ use crate::totals::Totals;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const CLOSE_WAIT: Duration = Duration::from_secs(1);
-/// When more events than this wait, only each cache's latest report is added, so that the queue cannot keep growing.
-const BACKLOG: usize = 256;
+
+/// A cache's latest report, until the totals take it.
+type Slot = Arc<Mutex<Option<CacheResidencyReport>>>;
 
 enum Event {
-    Updated(u64, Box<CacheResidencyReport>),
+    Updated(u64, Slot),
     Dropped(u64),
     Closed { is_final: bool },
 }
@@ -53,6 +53,7 @@ impl Reporter {
         TrackedCache {
             id: self.next_cache.fetch_add(1, Ordering::Relaxed),
             events: self.events.clone(),
+            slot: Slot::default(),
         }
     }
 }
@@ -70,12 +71,19 @@ impl Drop for Reporter {
 pub struct TrackedCache {
     id: u64,
     events: Sender<Event>,
+    slot: Slot,
 }
 
 impl TrackedCache {
     /// Call this as the cache changes, and once more before it is dropped: only what is reported is counted.
-    pub fn update(&self, report: CacheResidencyReport) {
-        let _ = self.events.send(Event::Updated(self.id, Box::new(report)));
+    pub fn update(&mut self, report: CacheResidencyReport) {
+        // A report that still waits is replaced, so that frequent updates cannot fill the memory.
+        if let Ok(Some(waiting)) = self.slot.try_lock().as_deref_mut() {
+            *waiting = report;
+            return;
+        }
+        self.slot = Arc::new(Mutex::new(Some(report)));
+        let _ = self.events.send(Event::Updated(self.id, Arc::clone(&self.slot)));
     }
 }
 
@@ -99,22 +107,18 @@ fn spawn_threads(settings: Settings, inbox: Receiver<Event>, finishing: Sender<(
 }
 
 fn add_up(inbox: Receiver<Event>, totals: &Mutex<Totals>, closing: Sender<bool>) {
-    while let Ok(first) = inbox.recv() {
-        let mut events: Vec<_> = iter::once(first).chain(inbox.try_iter()).collect();
-        if events.len() > BACKLOG {
-            let mut seen = HashSet::new();
-            events.reverse();
-            events.retain(|event| !matches!(event, Event::Updated(cache, _) if !seen.insert(*cache)));
-            events.reverse();
-        }
-        for event in events {
-            match event {
-                Event::Updated(cache, report) => lock(totals).update(cache, &report),
-                Event::Dropped(cache) => lock(totals).remove(cache),
-                Event::Closed { is_final } => {
-                    let _ = closing.send(is_final);
-                    return;
+    for event in inbox {
+        match event {
+            Event::Updated(cache, slot) => {
+                let taken = lock(&slot).take();
+                if let Some(report) = taken {
+                    lock(totals).update(cache, &report);
                 }
+            }
+            Event::Dropped(cache) => lock(totals).remove(cache),
+            Event::Closed { is_final } => {
+                let _ = closing.send(is_final);
+                return;
             }
         }
     }
