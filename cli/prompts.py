@@ -13,6 +13,8 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx")
 _SHAPE = 'a string, or an object with a string under "prompt"'
 # An object with a key, or a list that is empty, begins with a string or an object, or goes on in the next line.
 _JSON_START = re.compile(r'\{\s*"|\[[\s\[]*["{]|\[\s*\]|\[[ \t]*\n')
+# Comments or a Markdown fence before JSON make it broken JSON, not text.
+_PREAMBLE = re.compile(r"\A(?:(?://|```).*\n\s*)+")
 
 
 def read_prompts(path: Path) -> list[str]:
@@ -39,6 +41,8 @@ def _is_json(text: str, named_text: bool) -> bool:
     """Whether this is meant as JSON. Broken JSON counts, so that it gets an error and is not run line by line."""
     if text.startswith('{"'):
         return True
+    if not named_text:
+        text = _PREAMBLE.sub("", text).removesuffix("```")
     lines = [line.strip() for line in text.split("\n") if line.strip()]
     if _JSON_START.match(text):
         return not _after_value(lines[0])

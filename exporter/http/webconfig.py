@@ -21,6 +21,8 @@ _HEADERS = (
     "X-Frame-Options",
     "X-XSS-Protection",
 )
+# A browser ignores any other value of these, and the protection would be lost without a sign.
+_HEADER_VALUES = {"x-content-type-options": ("nosniff",), "x-frame-options": ("deny", "sameorigin")}
 # Go's durations, which have smaller units than kvgauge's flags, and in which a bare number is nanoseconds.
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _DURATION_PART = re.compile(rf"(\d{{1,19}}(?:\.\d*)?|\.\d+)({'|'.join(_SECONDS)})", re.ASCII)
@@ -145,8 +147,11 @@ def _headers(given: dict[str, str | None]) -> dict[str, str]:
         text = " ".join((value or "").split())  # A long policy is often written on several lines.
         if not (text.isascii() and text.isprintable()):
             raise ValueError(f"http_server_config.headers.{name} must be printable ASCII")
-        if text:
-            headers[name] = text
+        if not text:
+            continue
+        if (values := _HEADER_VALUES.get(name.lower())) and text.lower() not in values:
+            raise ValueError(f"http_server_config.headers.{name} must be {' or '.join(values)}")
+        headers[name] = text
     return headers
 
 

@@ -67,6 +67,7 @@ def test_json_is_known_by_its_content(text, encoding, tmp_path, monkeypatch):
         "[1, 2, 3]\n42",
         '["b", "a"] sorted is what?',
         "[ ] buy milk",
+        "// starts a comment in which languages?\nAnd #?",
         "{name} is a placeholder",
         '"To be" is from which play?\n"Or not"',
         '"To be"\nWho said that?',
@@ -92,6 +93,8 @@ def test_a_txt_file_keeps_its_quotes_but_not_a_list(tmp_path):
         ('"a"\n"b', ", line 2, is not JSON"),
         ("[\n 1,\n 2\n]", ", line 1: a prompt must be"),
         ('[[{"role": "user"}]]', ", line 1: a prompt must be"),
+        ('```json\n"a"\n"b"\n```', ", line 1, is not JSON"),
+        ('// exported today\n[\n"a"\n]', ", line 1, is not JSON"),
         ("[]", " has no prompts"),
     ],
 )
