@@ -27,7 +27,7 @@ lint: $(READY)
 
 # The peers are Pushgateway, which .ci/install-tools installs, and kvcache-simulator.
 bench: $(READY)
-	$(BIN)/python -m benchmarks.sidecar scrape start idle
+	$(BIN)/python -m benchmarks.sidecar scrape start idle decoding
 	$(BIN)/python -m benchmarks.upstreams
 	$(BIN)/python -m benchmarks.events
 

@@ -30,11 +30,18 @@ def median_seconds(function, times=5):
 
 def pages():
     rows = []
-    for name in ("vllm-0.32.0", "sglang-1.0.1"):
-        folder = TEST_DATA / "captures" if (TEST_DATA / "captures").is_dir() else CAPTURES
-        text = (folder / name / "metrics-5-after-pressure.txt").read_text()
-        ours = median_seconds(lambda text=text: PageHistory("main").sources(detect(parse(text)), {}, None), 51)
-        theirs = median_seconds(lambda text=text: list(text_string_to_metric_families(text)), 51)
+    folder = TEST_DATA / "captures" if (TEST_DATA / "captures").is_dir() else CAPTURES
+    texts = {
+        name: (folder / name / "metrics-5-after-pressure.txt").read_text() for name in ("vllm-0.32.0", "sglang-1.0.1")
+    }
+    lines = [line for line in texts["sglang-1.0.1"].splitlines(True) if "{" in line and "_bucket" not in line]
+    for count in (64, 256):
+        workers = (line.replace("{", f'{{worker_addr="w{number}",', 1) for line in lines for number in range(count))
+        texts[f"A router's {count} SGLang workers, without buckets"] = "".join(workers)
+    for name, text in texts.items():
+        times = 51 if len(text) < 2**18 else 3
+        ours = median_seconds(lambda text=text: PageHistory("main").sources(detect(parse(text)), {}, None), times)
+        theirs = median_seconds(lambda text=text: list(text_string_to_metric_families(text)), times)
         rows.append([f"{name}, {len(text) // 1024} KiB", f"{1000 * ours:.1f} ms", f"{1000 * theirs:.1f} ms"])
     table(["Page", "kvgauge, page to reports", "prometheus-client, parsing alone"], rows)
 

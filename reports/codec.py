@@ -27,6 +27,7 @@ FORMAT_SIGNALS: dict[str, Sequence[str]] = {
     "residency": [
         "tiers.*.resident_ratio",
         "residency.current_*_bytes",
+        "remote.current_bytes",
         *(f"residency.{tier}_blocks" for tier in TIERS),
     ],
     "prefix_hits": ["prefix_cache.query_tokens", "prefix_cache.hit_tokens.*"],

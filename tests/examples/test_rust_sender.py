@@ -111,6 +111,7 @@ def test_counters_outlive_their_caches_and_gauges_do_not(built):
         (["drop 1"], [], [100, 2000, 500, 10], [100, 2000]),
     ]
     with SidecarProcess() as sidecar, RustDriver(built, sidecar.push_url) as driver:
+        sidecar.wait_until(lambda: sidecar.scrape().reason("usage") == "no_traffic")
         for commands, live, counted, together in steps:
             driver.tell(*commands)
             found = scrape_at(sidecar, usage_of(*live))

@@ -49,9 +49,9 @@ impl Pusher {
 
     pub fn report(&mut self, totals: &Totals, is_final: bool) -> Value {
         let budget = self.settings.device_budget_bytes.get();
-        // Until the first cache reports, there is none to hold anything. Later, eredu can briefly exceed its budget.
-        let held = totals.get((Part::Whole, "current_device_bytes")).unwrap_or(0);
-        let usage = held.min(budget) as f64 / budget as f64;
+        // Nothing is known until the first cache reports. Later, eredu can briefly exceed its budget.
+        let held = totals.get((Part::Whole, "current_device_bytes"));
+        let usage = held.map(|held| held.min(budget) as f64 / budget as f64);
         self.sequence += 1;
         json!({
             "source": self.settings.source,
@@ -63,6 +63,8 @@ impl Pusher {
             "schedule": {"cache_usage": usage},
             "tiers": {"device": {"capacity_bytes": budget, "resident_ratio": usage}},
             "residency": totals.residency(),
+            // A reason is used only while its signal has no value.
+            "absent": {"usage": "no_traffic", "residency": "no_traffic"},
         })
     }
 
