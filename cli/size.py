@@ -1,37 +1,52 @@
 """The ``kvgauge size`` command, which shows a trace's hit ratio against cache size."""
 
+import contextlib
+import gc
 import math
+import sys
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import click
 import msgspec
+from click.core import ParameterSource
 
 from ..common.units import format_size
 from ..forecast.curve import Curve, hit_curve
 from ..forecast.model_size import DTYPE_BYTES, token_bytes
-from ..forecast.traces.mooncake import read_trace
+from ..forecast.traces import mooncake
+from ..forecast.traces.context import TraceContext
+from ..forecast.traces.formats import FORMATS, read_requests
 from .options import FILE, flag
+from .progress import ProgressLine
+from .tokenizer import load_tokenizer
 
 ENOUGH_PERCENT = 90
 _PLOT_WIDTH, _PLOT_HEIGHT = 64, 10
 
 
 @click.command()
-@click.argument("trace", type=FILE)
+@click.argument("trace", type=FILE, nargs=-1, required=True)
+@flag("--format", "format_name", type=click.Choice(sorted(FORMATS)), help="The format, if it is not found by itself.")
+@flag("--tokenizer", metavar="NAME", help="A Hugging Face model or a folder, for a trace that holds text.")
 @flag("--capacity", type=click.IntRange(min=0), multiple=True, metavar="BLOCKS", help="A size to show. Repeatable.")
 @flag(
     "--block-tokens",
-    type=click.IntRange(min=1),
-    default=512,
+    type=click.IntRange(min=1, max=2**32),
+    default=mooncake.BLOCK_TOKENS,
+    show_default="the trace's own; else 512, or 16 for text and for bailian",
     metavar="COUNT",
-    help="The tokens that one id stands for.",
+    help="The tokens in a block.",
 )
 @flag("--model-config", type=FILE, metavar="FILE", help="A model's config.json, to show sizes in bytes too.")
 @flag("--kv-dtype", type=click.Choice(list(DTYPE_BYTES)), help="The cache's dtype, if it is not the model's.")
 @flag("--json", "as_json", is_flag=True, help="Print JSON.")
 def size(
-    trace: Path,
+    trace: tuple[Path, ...],
+    format_name: str | None,
+    tokenizer: str | None,
     capacity: tuple[int, ...],
     block_tokens: int,
     model_config: Path | None,
@@ -40,18 +55,23 @@ def size(
 ) -> None:
     """Show the hit ratio against cache size for a request trace.
 
-    TRACE is in Mooncake's format, plain or gzip: one JSON object a line, with input_length and hash_ids. The cache is
-    one LRU cache, empty at first. Give - to read standard input.
+    TRACE is one or more files or folders of JSON or JSON Lines, plain or gzip, or - for standard input. Its format is
+    found from its content. The cache is one LRU cache, empty at first.
     """
     if kv_dtype and not model_config:
         raise click.UsageError("--kv-dtype needs --model-config")
+    size_is_given = click.get_current_context().get_parameter_source("block_tokens") is not ParameterSource.DEFAULT
+    context = TraceContext(format_name, block_tokens if size_is_given else None)
+    if tokenizer:
+        context.load_tokenizer = partial(load_tokenizer, tokenizer)
     try:
-        block_bytes = block_tokens * token_bytes(model_config, kv_dtype) if model_config else None
-        curve = hit_curve(read_trace(trace, block_tokens), block_tokens)
+        bytes_per_token = token_bytes(model_config, kv_dtype, context.note) if model_config else None
+        curve, block_tokens = _replay(trace, context)
     except ValueError as error:
         raise click.ClickException(str(error)) from None
-    if not curve.tokens:
-        raise click.ClickException(f"{trace} has no request with a prompt")
+    if tokenizer and context.format not in ("openai", "sharegpt"):
+        context.note("The trace holds no text, so --tokenizer is not used")
+    block_bytes = bytes_per_token and bytes_per_token * block_tokens
 
     def point(blocks: int | None) -> dict[str, Any]:
         hit_blocks, hit_tokens = curve.at(blocks)
@@ -66,6 +86,7 @@ def size(
 
     enough = curve.smallest_for(ENOUGH_PERCENT)
     result = {
+        "format": context.format,
         "requests": curve.requests,
         "block_references": curve.blocks,
         "distinct_blocks": curve.distinct_blocks,
@@ -74,8 +95,24 @@ def size(
         "curve": [point(blocks) for blocks in sorted(set(capacity)) or _round_sizes(curve)],
         "unlimited": point(None),
         f"smallest_for_{ENOUGH_PERCENT}_percent": point(enough) if enough else None,
+        "notes": [note.encode(errors="backslashreplace").decode() for note in context.notes],
     }
     click.echo(msgspec.json.format(msgspec.json.encode(result)) if as_json else _describe(result, curve))
+
+
+def _replay(paths: tuple[Path, ...], context: TraceContext) -> tuple[Curve, int]:
+    """The trace's curve, and the tokens in its blocks."""
+    # The tables of blocks grow large and hold no cycles, so it does not pay to search them often.
+    gc.set_threshold(100_000)
+    with contextlib.closing(ProgressLine(sys.stderr)) as progress:
+        context.progress = progress.show
+        requests = read_requests(paths, context)
+        # The block size is known once a request has been read.
+        if (first := next(requests, None)) and (block_tokens := context.block_tokens):
+            curve = hit_curve(chain([first], requests), block_tokens)
+            if curve.tokens:
+                return curve, block_tokens
+    raise ValueError("\n".join([f"{', '.join(map(str, paths))} has no request with a prompt", *context.notes]))
 
 
 def _round_sizes(curve: Curve) -> list[int]:
@@ -98,6 +135,8 @@ def _describe(result: dict[str, Any], curve: Curve) -> str:
     table = "\n".join("   ".join(map(str.rjust, row, widths)) for row in rows)
 
     head = f"{curve.requests:,} requests, {curve.tokens:,} prompt tokens, {curve.distinct_blocks:,} distinct blocks"
+    head += f"\nFormat: {result['format']}, with {result['block_tokens']:,} tokens in a block"
+    head += "".join(f"\nNote: {note}" for note in result["notes"])
     if (enough := result[f"smallest_for_{ENOUGH_PERCENT}_percent"]) is None:
         return f"{head}\n\n{table}\n\nNo request repeats a prefix, so no cache would hit."
     amount = f"{enough['capacity_tokens']:,} tokens" + (

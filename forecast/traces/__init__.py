@@ -1,1 +1,1 @@
-"""Readers for request traces, one module for each format."""
+"""Readers for request traces, one module for each format. ``formats`` lists them, and finds the one for a file."""

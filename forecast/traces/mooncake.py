@@ -1,68 +1,43 @@
-"""Reading a request trace in Mooncake's format."""
+"""Mooncake's traces: a row for each request, with its ``input_length`` and the ``hash_ids`` of its blocks."""
 
-import contextlib
-import gzip
-import io
-import sys
-import zlib
 from collections.abc import Iterator
+from itertools import chain, tee
 from pathlib import Path
-from typing import IO, Annotated
+from typing import Any
 
-import msgspec
-from msgspec import Meta, Struct
+from . import aiperf
+from .context import Blocks, TraceContext
+from .id_rows import whole_prompt
+from .records import Record, read_records
 
-from ...common.files import open_text
-
-MAX_LINE = 64 * 2**20
-
-
-class _Request(Struct):
-    """One line of a trace. Each hash id stands for one block of the prompt."""
-
-    input_length: Annotated[int, Meta(ge=0, le=2**53)]
-    hash_ids: list[int | str]
+BLOCK_TOKENS = 512
 
 
-def read_trace(path: Path, block_tokens: int) -> Iterator[tuple[list[int | str], int]]:
-    """Each request's blocks and prompt length, in the file's order. Raises ``ValueError``, naming any bad line."""
-    decode = msgspec.json.Decoder(_Request, strict=False).decode  # pandas writes 700 as 700.0.
-    number = 0
-    try:
-        with _open(path) as file:
-            while line := file.readline(MAX_LINE):
-                number += 1
-                # Joining two files leaves a byte order mark in the middle.
-                if line := line.strip().lstrip("\ufeff"):
-                    request = decode(line)
-                    _check(request, block_tokens)
-                    yield request.hash_ids, request.input_length
-    except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise ValueError(f"{path}: the gzip data is damaged or cut short after line {number}") from None
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        fault = error if isinstance(error, msgspec.DecodeError) else "this is not JSON text"
-        raise ValueError(
-            f"{path}, line {number or 1}: {fault}. "
-            'Each line must be one request, like {"input_length": 700, "hash_ids": [0, 1]}'
-        ) from None
-    except ValueError as error:
-        raise ValueError(f"{path}, line {number}: {error}") from None
+def matches(fields: dict[str, Any]) -> bool:
+    return "hash_ids" in fields
 
 
-@contextlib.contextmanager
-def _open(path: Path) -> Iterator[IO[str]]:
-    with io.BufferedReader(io.FileIO(sys.stdin.fileno() if str(path) == "-" else path)) as raw:
-        file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-        # Invalid bytes are let through here, so that the error names the line that they are on.
-        yield open_text(file, errors="surrogateescape")
+def read(records: Iterator[Record], context: TraceContext) -> Iterator[Blocks]:
+    """The requests in the file's order. AIPerf's turns look the same until a session shows, which may be on any row."""
+    for record in records:
+        if record.fields.get("session_id") is not None and not context.format_is_named:
+            yield from _read_sessions(chain([record], records), context)
+            return
+        yield whole_prompt(record, context, BLOCK_TOKENS)
 
 
-def _check(request: _Request, block_tokens: int) -> None:
-    """Refuse a wrong block size, which would silently make every figure in tokens wrong."""
-    blocks, length = len(request.hash_ids), request.input_length
-    if not length // block_tokens <= blocks <= -(-length // block_tokens):
-        raise ValueError(
-            f"{length} tokens do not make {blocks} blocks of {block_tokens}; give the trace's own with --block-tokens"
-        )
+def _read_sessions(records: Iterator[Record], context: TraceContext) -> Iterator[Blocks]:
+    records, ahead = tee(records)
+    holds_turns = aiperf.holds_turns(ahead)
+    del ahead  # Otherwise it would keep every record from here on.
+    if holds_turns:
+        context.format = "aiperf"
+        yield from aiperf.read(records, context)
+    else:
+        context.note("Rows with a session_id are read as whole prompts. If they hold only a turn, give --format aiperf")
+        yield from (whole_prompt(record, context, BLOCK_TOKENS) for record in records)
+
+
+def read_trace(path: Path, block_tokens: int) -> Iterator[Blocks]:
+    """Each request's blocks and prompt length, for one file that is known to be Mooncake's. Raises ``ValueError``."""
+    return read(read_records(path, lambda count: None), TraceContext("mooncake", block_tokens))
