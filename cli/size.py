@@ -21,7 +21,6 @@ from ..forecast.traces.context import TraceContext
 from ..forecast.traces.formats import FORMATS, read_requests
 from .options import FILE, flag
 from .progress import ProgressLine
-from .tokenizer import load_tokenizer
 
 ENOUGH_PERCENT = 90
 _PLOT_WIDTH, _PLOT_HEIGHT = 64, 10
@@ -63,6 +62,8 @@ def size(
     size_is_given = click.get_current_context().get_parameter_source("block_tokens") is not ParameterSource.DEFAULT
     context = TraceContext(format_name, block_tokens if size_is_given else None)
     if tokenizer:
+        from .tokenizer import load_tokenizer
+
         context.load_tokenizer = partial(load_tokenizer, tokenizer)
     try:
         bytes_per_token = token_bytes(model_config, kv_dtype, context.note) if model_config else None

@@ -50,5 +50,5 @@ def hit_curve(requests: Iterable[tuple[Sequence[Hashable], int]], block_tokens: 
         count, blocks, tokens = count + 1, blocks + len(chain), tokens + length
     sizes = sorted(hits)
     hit_blocks = list(accumulate(hits[size] for size in sizes))
-    hit_tokens = list(accumulate(hits[size] * block_tokens - unfilled[size] for size in sizes))
+    hit_tokens = list(accumulate(hits[size] * block_tokens - unfilled.get(size, 0) for size in sizes))
     return Curve(count, blocks, len(stack), tokens, sizes, hit_blocks, hit_tokens)

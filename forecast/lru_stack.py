@@ -1,7 +1,7 @@
 """Exact LRU stack distances (Mattson et al., 1970) in bounded memory."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import compress
+from itertools import compress, repeat
 
 _BITS = 8
 _FANOUT = 1 << _BITS
@@ -45,14 +45,15 @@ class LruStack:
         """
         needed: list[int] = []
         depth, deepest, previous = 0, 0, -2
-        for key in chain:
-            slot = self._slots.get(key)
+        for slot in map(self._slots.get, chain):
             if slot is None:
                 break
-            # A chain's blocks are used together, so most lie right beside their parent.
-            depth = depth + previous - slot if abs(previous - slot) == 1 else self._depth_of(slot)
-            deepest, previous = max(deepest, depth), slot
+            # A chain's blocks are used together, so most lie right below their parent.
+            depth = depth + 1 if previous - slot == 1 else self._depth_of(slot)
+            if depth > deepest:
+                deepest = depth
             needed.append(deepest)
+            previous = slot
         return needed
 
     def touch(self, chain: Sequence[Hashable]) -> None:
@@ -64,22 +65,26 @@ class LruStack:
         fresh = list(keys)
         if len(set(fresh)) < len(fresh):
             fresh = list(dict.fromkeys(reversed(fresh)))[::-1]
-        self.remove_all(fresh)
+        self._vacate(map(self._slots.get, fresh))  # Their entries stay, since overwriting one is cheaper.
         if len(self._keys) > 1.5 * len(self._slots) + _FANOUT:
             self._renumber()
         self._append(fresh)
-        self.resize(self.limit)
+        if self.limit is not None:
+            self.resize(self.limit)
 
     def remove_all(self, keys: Iterable[Hashable]) -> None:
         """Take out those of ``keys`` that are there."""
-        pop = self._slots.pop
-        for key in keys:
-            slot = pop(key, None)
+        self._vacate(map(self._slots.pop, keys, repeat(None)))
+
+    def _vacate(self, slots: Iterable[int | None]) -> None:
+        held, occupied, groups, regions = self._keys, self._occupied, self._groups, self._regions
+        for slot in slots:
             if slot is not None:
-                self._keys[slot] = None
-                self._occupied[slot] = 0
-                self._groups[slot >> _BITS] -= 1
-                self._regions[slot >> 2 * _BITS] -= 1
+                held[slot] = None
+                occupied[slot] = 0
+                group = slot >> _BITS
+                groups[group] -= 1
+                regions[group >> _BITS] -= 1
 
     def resize(self, limit: int | None) -> None:
         """Set the limit, and forget the keys that lie past it."""
@@ -94,6 +99,10 @@ class LruStack:
         self._slots.update(zip(keys, range(start, end), strict=True))
         self._keys += keys
         self._occupied += b"\1" * len(keys)
+        if start % _FANOUT and start >> _BITS == (end - 1) >> _BITS:  # Most often they fit in the last group.
+            self._groups[-1] += len(keys)
+            self._regions[-1] += len(keys)
+            return
         for counts, span in ((self._groups, _FANOUT), (self._regions, _FANOUT**2)):
             slot = start
             while slot < end:

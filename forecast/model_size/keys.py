@@ -8,14 +8,14 @@ import msgspec
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**32)]
 
 
-def _words(words: str) -> re.Pattern[str]:
-    """Finds any of these expressions as whole words of a key."""
-    return re.compile(f"(?:^|_)(?:{'|'.join(words.split())})(?:_|$)", re.IGNORECASE)
+def _words(words: str) -> str:
+    """A pattern that finds any of these expressions as whole words of a key."""
+    return f"(?i)(?:^|_)(?:{'|'.join(words.split())})(?:_|$)"
 
 
 # A key with one of these words is about a part of the model that keeps no KV, or about values and not their number.
 _HARMLESS = _words(r"""
-    bias dropout pdrop \w*norm eps epsilon theta scal(e|ing|ar) multipliers? \w*softcap\w* clip gated? gating
+    bias dropout pdrop \w*norm ln eps epsilon theta scal(e|ing|ar) multipliers? \w*softcap\w* clip gated? gating
     moe experts? mlp ffn router intermediate activation decoder_sparse_step mtp nextn blocksparse
     vision visual vit image img video audio speech mm projector spatial temporal token_(index|id)s? ignore_index
     use_cache cache_implementation per_layer_input compression_config llm_compressor cross_entropy
@@ -110,9 +110,13 @@ class ConfigKeys:
 
 
 def _may_matter(name: str, value: object) -> bool:
-    if _HARMLESS.search(name):
+    if re.search(_HARMLESS, name):
         return False
-    if _CHANGES_CACHE.search(name):
+    if re.search(_CHANGES_CACHE, name):
         return True
     is_switch_or_factor = isinstance(value, bool) or (isinstance(value, float) and not value.is_integer())
-    return bool(_MAY_CHANGE_CACHE.search(name)) and not is_switch_or_factor and not _ONLY_ATTENTION_PATTERN.search(name)
+    return (
+        bool(re.search(_MAY_CHANGE_CACHE, name))
+        and not is_switch_or_factor
+        and not re.search(_ONLY_ATTENTION_PATTERN, name)
+    )

@@ -116,12 +116,14 @@ def _keys_of_layer(model: ConfigKeys, layer: int, kind: str | None) -> ConfigKey
         keys = ConfigKeys({name.removeprefix("swa_"): model.values[name] for name in own}, keys, "swa_")
     if isinstance(other := model.values.get("attention_other_setting"), dict) and kind == other.get("attention_type"):
         keys = ConfigKeys(model.get("attention_other_setting"), keys, "attention_other_setting.")
-        keys.ignore("attention_type", "true_head_dim")
+        keys.ignore("true_head_dim")
     if by_layer := model.get("per_layer_config"):
         model.ignore("global_head_dim", "num_global_key_value_heads", "attention_k_eq_v")
         if not isinstance(by_layer, dict) or not all(map(str.isdecimal, by_layer)):
             raise UnsizedError("must have an object with the layers' numbers for per_layer_config")
-        own_keys: object = next((each for number, each in by_layer.items() if number.lstrip("0") == str(layer or "")), {})
+        own_keys: object = next(
+            (each for number, each in by_layer.items() if number.lstrip("0") == str(layer or "")), {}
+        )
         keys = ConfigKeys(own_keys, keys, "per_layer_config.")
     elif kind in _FULL:
         # Gemma 4 stores both keys and values even where attention_k_eq_v makes them from one projection.
@@ -156,7 +158,7 @@ def _kv_heads(keys: ConfigKeys, layer: int, kind: str | None, heads: int | None)
     keys.ignore(*_KV_HEADS)
     groups = keys.size("multi_query_group_num")
     style = keys.get("attn_type", "attention_type")
-    if style not in (None, "multihead_attention", "multiquery_attention", "grouped_query_attention"):
+    if style not in (None, kind, "multihead_attention", "multiquery_attention", "grouped_query_attention"):
         raise UnsizedError(f"has the attention type {style!r:.40}, which kvgauge does not know")
     # Falcon's later models keep multi_query, but no longer mean it.
     if (keys.get("multi_query") and not keys.get("new_decoder_architecture")) or style == "multiquery_attention":

@@ -18,6 +18,7 @@ _CHUNK = 2**18
 _MAX_RECORD = 2**30
 # What may stand between two records. Joining files leaves a byte order mark in the middle.
 _GAP = re.compile(r"[\s,\[\]\ufeff]*")
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 _Shape = TypeVar("_Shape")
 
 TokenCount = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
@@ -93,8 +94,11 @@ def _split(file: TextIO, path: Path) -> Iterator[Record]:
         if "\n" in gap:
             line, position = line + gap.count("\n"), 0
         if at == len(text):
-            text, at = file.read(_CHUNK), 0
-            if text:
+            text, at = _read_on(file, _CHUNK), 0
+            if rows := _one_on_each_line(text):
+                yield from (Record(fields, path, line + row, 1) for row, fields in enumerate(rows))
+                text, line, position = "", line + len(rows), 0
+            if text or rows:
                 continue
             if open_arrays:
                 raise ValueError(f"{path}, line {line}: the brackets do not match, so the file may be cut short")
@@ -109,7 +113,7 @@ def _split(file: TextIO, path: Path) -> Iterator[Record]:
         except json.JSONDecodeError as error:
             # No JSON token spans lines, so only a fault on the last line may be where the chunk ended.
             unfinished = text.find("\n", error.pos) < 0 and len(text) - at < _MAX_RECORD
-            if unfinished and (more := file.read(max(_CHUNK, len(text) - at))):
+            if unfinished and (more := _read_on(file, max(_CHUNK, len(text) - at))):
                 text, at = text[at:] + more, 0
                 continue
             later = text.count("\n", at, min(error.pos, len(text.rstrip())))
@@ -122,3 +126,16 @@ def _split(file: TextIO, path: Path) -> Iterator[Record]:
         if lines := text.count("\n", at, end):
             line, position = line + lines, 0
         at = end
+
+
+def _read_on(file: TextIO, count: int) -> str:
+    """At least ``count`` characters, and up to the end of their line if that is near."""
+    return file.read(count) + file.readline(_CHUNK)
+
+
+def _one_on_each_line(text: str) -> list[dict[str, Any]]:
+    """The objects of plain JSON Lines, which msgspec decodes faster. Any other text gives none."""
+    try:
+        return list(map(_decode_object, text[:-1].split("\n"))) if text.endswith("\n") else []
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return []

@@ -2,12 +2,19 @@
 
 import gzip
 import json
+import subprocess
+import sys
 
 import pytest
+from click.testing import CliRunner
 
-from kvgauge.forecast.model_size import token_bytes
-from tests.support.tools import data, run
+from kvgauge.cli import main
+from kvgauge.cli.progress import ProgressLine
+from tests.forecast.traces.support import letter_tokenizer, plain_lru
+from tests.support.tools import ROOT, data, missing, run
 
+FIXTURES = ROOT / "tests/fixtures/traces"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REQUESTS = [(1024, [1, 2]), (700, [1, 3]), (512, [4]), (1100, [1, 2, 5]), (700, [1, 3])]
 TRACE = "".join(json.dumps({"timestamp": 0, "input_length": n, "hash_ids": ids}) + "\n" for n, ids in REQUESTS)
 LLAMA_8B = {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096}
@@ -81,33 +88,91 @@ def test_a_trace_without_repeats_has_no_best_size(tmp_path):
     assert "no cache would hit" in size(tmp_path, b'{"input_length": 5, "hash_ids": [1]}').stdout
 
 
-@pytest.mark.parametrize(
-    ("config", "kibibytes"),
-    [
-        (LLAMA_8B, 128),
-        ({"text_config": LLAMA_8B | {"head_dim": 256}}, 256),
-        ({"n_layer": 12, "n_head": 12, "n_embd": 768}, 36),
-        ({"num_hidden_layers": 61, "num_attention_heads": 128, "kv_lora_rank": 512, "qk_rope_head_dim": 64}, 68.625),
-    ],
-    ids=["grouped heads", "multimodal", "GPT-2", "MLA"],
-)
-def test_the_bytes_of_a_token(tmp_path, config, kibibytes):
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    assert token_bytes(tmp_path, "float16") == kibibytes * 1024
-    with pytest.raises(ValueError, match="give --kv-dtype"):
-        token_bytes(tmp_path, None)
+def summary(*arguments):
+    result = run("size", *arguments, "--json")
+    assert result.returncode == 0, result.stderr
+    found = json.loads(result.stdout)
+    names = ("format", "block_tokens", "requests", "prompt_tokens", "distinct_blocks")
+    return *(found[name] for name in names), found["unlimited"]["hit_tokens"]
 
 
 @pytest.mark.parametrize(
-    "hybrid",
+    ("name", "expected"),
     [
-        {"layer_types": ["mamba"]},
-        {"attn_layer_period": 8},
-        {"hybrid_override_pattern": "M-M*"},
-        {"text_config": LLAMA_8B | {"full_attention_interval": 4}},
+        ("unchained-ids.jsonl", ("bailian", 16, 60, 19_696, 530, 11_680)),
+        ("session-deltas.jsonl", ("aiperf", 512, 15, 73_728, 52, 47_104)),
+        ("agent-session.json", ("weka", 64, 5, 5500, 23, 3904)),
+        ("dynamo-request-trace.jsonl", ("dynamo", 16, 5, 5500, 98, 3968)),
     ],
 )
-def test_a_model_with_layers_that_keep_no_kv_gets_no_guess(tmp_path, hybrid):
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | hybrid))
-    with pytest.raises(ValueError, match="leave --model-config out"):
-        token_bytes(tmp_path, "float16")
+def test_the_format_and_its_block_size_are_found(name, expected):
+    assert summary(FIXTURES / name) == expected
+
+
+def test_the_text_names_the_format_and_what_was_assumed():
+    lines = run("size", *[FIXTURES / "agent-session.json"] * 2, "--tokenizer=unused").stdout.splitlines()
+    assert lines[:2] == [
+        "10 requests, 11,000 prompt tokens, 46 distinct blocks",
+        "Format: weka, with 64 tokens in a block",
+    ]
+    assert lines[2].startswith("Note: All 2 conversations start together")
+    assert "--tokenizer is not used" in lines[3]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["agent-session.json", "--block-tokens=512"], "its blocks have 64 tokens, not 512"),
+        (["agent-session.json", "--format=mooncake"], "line 1: Object missing required field `input_length`"),
+        (["agent-session.json", "--format=openai"], "has no request with a prompt\nA record with neither"),
+        (["chat-log.jsonl"], "holds text, so give --tokenizer"),
+        (["chat-log.jsonl", "--tokenizer=."], "has no tokenizer_config.json"),
+        (["nothing"], "cannot read nothing"),
+    ],
+)
+def test_flags_that_do_not_fit_the_trace(arguments, message):
+    result = run("size", *arguments, cwd=FIXTURES)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert message in result.stderr
+
+
+def test_progress_goes_to_standard_error(monkeypatch):
+    clock = iter(range(0, 10**6, 60)).__next__
+    monkeypatch.setattr("kvgauge.cli.size.ProgressLine", lambda stream: ProgressLine(stream, clock))
+    result = CliRunner().invoke(main, ["size", str(FIXTURES / "agent-session.json"), "--json"])
+    assert json.loads(result.stdout)["requests"] == 5
+    assert {"Reading: 100%", "Replaying: 80%"} <= set(result.stderr.splitlines())
+
+
+def size_in_python(before, after, *arguments):
+    script = f"import sys\n{before}\nfrom kvgauge.cli import main\ntry: main()\nfinally: {after}"
+    return subprocess.run([sys.executable, "-c", script, "size", *arguments], capture_output=True, text=True)
+
+
+def test_a_tokenizer_in_a_folder_is_loaded_without_pytorch(tmp_path):
+    letter_tokenizer().save_pretrained(tmp_path)
+    report = "print([name for name in sys.modules if name.split('.')[0] == 'torch'], file=sys.stderr)"
+    result = size_in_python("", report, FIXTURES / "chat-log.jsonl", "--tokenizer", tmp_path)
+    assert (result.returncode, result.stderr) == (0, "[]\n")
+    assert "Format: openai, with 16 tokens in a block" in result.stdout
+    (tmp_path / "chat_template.jinja").unlink()
+    assert "has no chat template" in run("size", FIXTURES / "chat-log.jsonl", "--tokenizer", tmp_path).stderr
+
+
+def test_without_the_extra_the_message_names_it():
+    result = size_in_python("sys.modules['transformers'] = None", "pass", FIXTURES / "chat-log.jsonl", "--tokenizer=a")
+    assert result.returncode == 1
+    assert "pip install '.[tokenizer]'" in result.stderr
+
+
+def test_a_tokenizer_from_the_hub_gives_the_tokens_that_transformers_does():
+    import transformers
+
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    except OSError as error:
+        missing(f"{SMOL} cannot be downloaded: {error}")
+    chats = [json.loads(line)["body"]["messages"] for line in (FIXTURES / "chat-log.jsonl").read_text().splitlines()]
+    prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
+    _, _, requests, tokens, _, hits = summary(FIXTURES / "chat-log.jsonl", "--tokenizer", SMOL)
+    assert (requests, tokens, hits) == (5, sum(map(len, prompts)), plain_lru(prompts, 16, 10**6, partial=False))
