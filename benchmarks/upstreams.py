@@ -1,6 +1,6 @@
 """Benchmarks of reading upstreams: their pages, and the hit curve of a trace.
 
-python -m benchmarks.upstreams [pages] [curve]
+python -m benchmarks.upstreams [pages] [curve] [formats]
 
 They read the whole captures and the conversation trace from KVGAUGE_TEST_DATA.
 """
@@ -11,8 +11,10 @@ import math
 import statistics
 import subprocess
 import sys
+import tempfile
 import timeit
 from collections import defaultdict
+from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -72,5 +74,35 @@ def curve():
     )
 
 
+def formats():
+    """The conversation trace's requests in each format. As text, each id is a short phrase."""
+    requests = list(read_trace(TEST_DATA / "traces/conversation_trace.jsonl", 512))
+
+    def event(time, ids, length):
+        replay = {"trace_block_size": 512, "input_length": length, "input_sequence_hashes": ids}
+        return {"event_type": "request_end", "request": {"request_received_ms": time, "replay": replay}}
+
+    def chat(ids):
+        return {"messages": [{"role": "user", "content": "".join(f"Block {each} {'and so on ' * 5}" for each in ids)}]}
+
+    steps = [{"t": time, "in": length, "hash_ids": ids} for time, (ids, length) in enumerate(requests)]
+    traces = {
+        "mooncake": [{"input_length": length, "hash_ids": ids} for ids, length in requests],
+        "dynamo": [event(time, *request) for time, request in enumerate(requests)],
+        "weka": [{"block_size": 512, "hash_id_scope": "local", "requests": steps}],
+        "openai": [chat(ids) for ids, _ in requests],
+    }
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        for name, records in traces.items():
+            path = Path(folder, name)
+            path.write_text("".join(json.dumps(record) + "\n" for record in records))
+            command = [KVGAUGE, "size", path, "--json", "--tokenizer=HuggingFaceTB/SmolLM2-135M-Instruct"]
+            found = json.loads(subprocess.check_output(command))
+            seconds = median_seconds(lambda command=command: subprocess.run(command, capture_output=True), 3)
+            rows.append([name, f"{found['block_references']:,}", f"{found['prompt_tokens']:,}", f"{seconds:.2f} s"])
+    table(["Format", "Blocks looked up", "Prompt tokens", "Time"], rows)
+
+
 if __name__ == "__main__":
-    main(pages, curve)
+    main(pages, curve, formats)

@@ -70,7 +70,7 @@ def size(
         curve, block_tokens = _replay(trace, context)
     except ValueError as error:
         raise click.ClickException(str(error)) from None
-    if tokenizer and context.format not in ("openai", "sharegpt"):
+    if tokenizer and context.tokenizer is None:
         context.note("The trace holds no text, so --tokenizer is not used")
     block_bytes = bytes_per_token and bytes_per_token * block_tokens
 

@@ -30,7 +30,7 @@ _CHANGES_CACHE = _words(r"""
 _MAY_CHANGE_CACHE = _words(r"attn attention layers? blocks? heads? k v qk qkv keys? values? mem memory mixers?")
 _ONLY_ATTENTION_PATTERN = _words(r"""
     n?rope rotary local_attention$ window chunk sinks? dense global_att\w+_every layer_switch interleaved_layers
-    impl implementation backend layout version top_k lm_head
+    impl implementation backend layout version top_k lm_head ^block_size$
 """)
 
 
@@ -60,7 +60,7 @@ class ConfigKeys:
         inherited = self._parent and self._parent.get(*names)
         found = {name: self.values[name] for name in names if self.values.get(name)}
         first = next(iter(found.values()), inherited)
-        if any(value != first for value in found.values()):
+        if len(found) > 1 and any(value != first for value in found.values()):
             raise UnsizedError(f"has {' and '.join(self._prefix + name for name in found)}, which disagree")
         return first
 

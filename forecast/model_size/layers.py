@@ -35,12 +35,13 @@ def cached_per_token(model: ConfigKeys) -> list[LayerCache]:
     keys = ConfigKeys(attention, model, "attn_config.") if (attention := model.get("attn_config")) else model
     try:
         layers = _layers(keys)
-    except _MissingKeyError:
-        # Keys that are not understood tell more than one that is missing, as in a model without attention.
+    except _MissingKeyError as missing:
+        # Keys that are not understood may explain why one is missing, as in a model without attention.
         keys.ignore(*_HEADS, *_KV_HEADS, *_HEAD_DIM, *_LATENT, "v_head_dim", "layer_types")
-        _refuse_unknown(model)
-        raise
-    _refuse_unknown(model)
+        unknown = model.not_understood() if model.get(*_LAYERS) else []
+        raise UnsizedError(f"{missing}, and {_describe(unknown)}" if unknown else str(missing)) from None
+    if unknown := model.not_understood():
+        raise UnsizedError(_describe(unknown))
     if not any(layer.values for layer in layers):
         raise UnsizedError("has no layer that keeps KV")
     return layers
@@ -50,10 +51,9 @@ class _MissingKeyError(UnsizedError):
     """The config lacks a key that the size depends on."""
 
 
-def _refuse_unknown(model: ConfigKeys) -> None:
-    if unknown := model.not_understood():
-        names = ", ".join(unknown[:10]) + " and more" * (len(unknown) > 10)
-        raise UnsizedError(f"has {names}, whose effect on the cache kvgauge does not know")
+def _describe(unknown: list[str]) -> str:
+    names = ", ".join(unknown[:10]) + " and more" * (len(unknown) > 10)
+    return f"has {names}, whose effect on the cache kvgauge does not know"
 
 
 def _layers(model: ConfigKeys) -> list[LayerCache]:

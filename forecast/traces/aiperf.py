@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from . import text
 from .context import Arrival, Blocks, TraceContext
 from .id_rows import read_ids
 from .prefix_tree import PrefixTree
@@ -26,6 +27,7 @@ class _Turn(Struct):
     session_id: int | str | None = None
     input_length: _Length | None = None
     output_length: _Length | None = None
+    text_input: str | None = None
     hash_ids: list[int | str] | None = None
     timestamp: float | None = None
     delay: float | None = None
@@ -68,7 +70,7 @@ class _History:
 
 def matches(fields: dict[str, Any]) -> bool:
     """Rows that have ids are told from Mooncake's by ``holds_turns``."""
-    return "session_id" in fields and "input_length" in fields
+    return "text_input" in fields or ("session_id" in fields and "input_length" in fields)
 
 
 def holds_turns(records: Iterator[Record]) -> bool:
@@ -137,6 +139,11 @@ def read(records: Iterator[Record], context: TraceContext) -> Iterator[Blocks]:
 
 def _inputs(turn: _Turn, record: Record, context: TraceContext) -> list[tuple[Hashable, int]]:
     """The pieces of a turn's input, each with a name and a length. What has no id is like nothing else."""
+    if turn.text_input is not None:
+        context.note("Each text_input is counted as it stands, without a chat template")
+        context.block_size(text.BLOCK_TOKENS)
+        found = text.tokenized([text.LoggedPrompt(record, turn.text_input)], context)
+        return [(("token", token), 1) for _, tokens in found for token in tokens]
     if not turn.hash_ids and turn.input_length is not None:
         context.note("Input without hash_ids is taken to share nothing with other sessions", record)
         return [(object(), turn.input_length)]

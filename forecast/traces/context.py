@@ -41,6 +41,7 @@ class TraceContext:
     def __post_init__(self) -> None:
         self.format_is_named = self.format is not None
         self.tree = PrefixTree()
+        self.tokenizer: Any = None
         self._notes: dict[str, Record | None] = {}
         self._counts: Counter[str] = Counter()
 
@@ -68,6 +69,16 @@ class TraceContext:
                 f"its blocks have {stated} tokens, not {self.block_tokens}. "
                 "Leave --block-tokens out, and give only traces with the same block size"
             )
+
+    def require_tokenizer(self, record: Record) -> Any:
+        """The tokenizer, which is loaded only once a record holds text."""
+        if self.load_tokenizer is None:
+            raise record.error(
+                "this trace holds text, so give --tokenizer with the model's Hugging Face name or its folder"
+            )
+        if self.tokenizer is None:
+            self.tokenizer = self.load_tokenizer()
+        return self.tokenizer
 
     def note_models(self, models: set[str]) -> None:
         if len(models) > 1:

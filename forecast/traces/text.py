@@ -3,7 +3,6 @@
 import hashlib
 from array import array
 from collections.abc import Iterable, Iterator
-from functools import cache
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
@@ -28,7 +27,7 @@ class LoggedPrompt(NamedTuple):
 def text_blocks(prompts: Iterable[LoggedPrompt], context: TraceContext) -> Iterator[Blocks]:
     """Each prompt's full blocks and length. Servers do not keep a last, partial block for later requests."""
     size = context.block_size(BLOCK_TOKENS)
-    for prompt, ids in _tokenized(prompts, context):
+    for prompt, ids in tokenized(prompts, context):
         tokens = array("I", ids)
         # Each digest covers all that came before it, so it stands for the whole prefix.
         prefix, keys = hashlib.blake2b(repr(prompt.salt).encode(), digest_size=12), []
@@ -38,19 +37,17 @@ def text_blocks(prompts: Iterable[LoggedPrompt], context: TraceContext) -> Itera
         yield keys, len(tokens)
 
 
-def _tokenized(prompts: Iterable[LoggedPrompt], context: TraceContext) -> Iterator[tuple[LoggedPrompt, list[int]]]:
-    load = context.load_tokenizer and cache(context.load_tokenizer)
+def tokenized(prompts: Iterable[LoggedPrompt], context: TraceContext) -> Iterator[tuple[LoggedPrompt, list[int]]]:
+    """Each prompt with its token ids. Those that a server would refuse are left out, with a note."""
     for kind, run in groupby(prompts, lambda prompt: type(prompt.content)):
         while batch := list(islice(run, _BATCH)):
             if kind is list:
                 yield from ((prompt, prompt.content) for prompt in batch if isinstance(prompt.content, list))
-            elif load is None:
-                raise batch[0].record.error(
-                    "this trace holds text, so give --tokenizer with the model's Hugging Face name or its folder"
-                )
-            elif texts := [(each, text) for each in batch if (text := _text(each, load(), context)) is not None]:
+                continue
+            tokenizer = context.require_tokenizer(batch[0].record)
+            if texts := [(each, text) for each in batch if (text := _text(each, tokenizer, context)) is not None]:
                 # A chat template writes its own special tokens.
-                encoded = load()([text for _, text in texts], add_special_tokens=kind is str, verbose=False)
+                encoded = tokenizer([text for _, text in texts], add_special_tokens=kind is str, verbose=False)
                 yield from zip((prompt for prompt, _ in texts), encoded["input_ids"], strict=True)
 
 

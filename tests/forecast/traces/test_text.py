@@ -143,6 +143,17 @@ def test_sharegpt_with_a_system_prompt_and_tools(tmp_path):
     assert "without a user's turn is left out" in context.notes[1]
 
 
+def test_aiperf_turns_that_hold_text(tmp_path):
+    records, prompts, histories = [], [], {}
+    for number, text in enumerate(workload(3, 30)):
+        records.append({"session_id": number % 20, "text_input": text, "output_length": 3})
+        prompts.append([*histories.get(number % 20, []), *f"^{text}"])
+        histories[number % 20] = [*prompts[-1], *[object()] * 3]
+    curve, context = replay_text(write(tmp_path, records))
+    assert_same_as_plain_lru(curve, prompts, 4, partial=True)
+    assert context.format == "aiperf"
+
+
 def test_a_data_set_of_whole_chats_is_pointed_to_sharegpt(tmp_path):
     path = write(tmp_path, [{"messages": [*HELLO, {"role": "assistant", "content": "Hi"}] * 2}])
     assert "give --format sharegpt" in replay_text(path)[1].notes[0]
