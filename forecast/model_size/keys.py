@@ -30,7 +30,7 @@ _CHANGES_CACHE = _words(r"""
 _MAY_CHANGE_CACHE = _words(r"attn attention layers? blocks? heads? k v qk qkv keys? values? mem memory mixers?")
 _ONLY_ATTENTION_PATTERN = _words(r"""
     n?rope rotary local_attention$ window chunk sinks? dense global_att\w+_every layer_switch interleaved_layers
-    impl implementation backend layout version top_k lm_head ^block_size$
+    bidirectional impl implementation backend layout version top_k lm_head ^block_size$
 """)
 
 

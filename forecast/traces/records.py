@@ -4,7 +4,6 @@ import gzip
 import io
 import json
 import re
-import sys
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -74,7 +73,7 @@ class _CountedFile(io.FileIO):
     """A file or pipe that reports how many bytes it has given."""
 
     def __init__(self, path: Path, on_read: Callable[[int], None]) -> None:
-        super().__init__(sys.stdin.fileno() if str(path) == "-" else path, closefd=str(path) != "-")
+        super().__init__(0 if str(path) == "-" else path, closefd=str(path) != "-")
         self._on_read = on_read
 
     def readinto(self, buffer: Any) -> int:

@@ -3,7 +3,7 @@
     python -m tests.forecast.real_caches
 
 compares kvgauge's figure for every type of model that generates text, in its default size and without weights. It takes
-about ten minutes, so run it when transformers is upgraded. test_real_caches.py is its quick form.
+a few minutes, so run it when transformers is upgraded. test_real_caches.py is its quick form.
 """
 
 import tempfile

@@ -18,7 +18,7 @@ LATENT |= {"num_key_value_heads": 4, "intermediate_size": 16}
 INDEXER = LATENT | EXPERTS | {"index_head_dim": 128, "index_n_heads": 2, "index_topk": 4}
 MIXED = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 GEMMA_4 = GROUPED | MIXED | {"vocab_size_per_layer_input": 32, "hidden_size_per_layer_input": 4}
-GEMMA_4 |= {"global_head_dim": 32, "num_global_key_value_heads": 1}
+GEMMA_4 |= {"global_head_dim": 32, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
 FAMILIES = [
     ("llama", GROUPED),
     ("gpt2", {}),
@@ -34,6 +34,8 @@ FAMILIES = [
     ("llama4_text", GROUPED | {"intermediate_size_mlp": 16, "num_local_experts": 2}),
     ("mimo_v2_flash", GROUPED | EXPERTS | MIXED | {"head_dim": 24, "v_head_dim": 8}),
     ("jetmoe", {"num_key_value_heads": 2, "kv_channels": 16, "intermediate_size": 16}),
+    ("hunyuan_v1_dense", GROUPED),
+    ("deepseek_v2", LATENT | EXPERTS),
     ("deepseek_v3", LATENT | EXPERTS),
     ("deepseek_v32", INDEXER),
     ("glm_moe_dsa", INDEXER | {"indexer_types": ["full", "shared", "shared", "full"]}),
