@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 import click
 
 from ..common.units import parse_duration, parse_size
-from ..reports.types import MAX_NAME_LENGTH
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -54,6 +53,8 @@ def _positive_size(text: str) -> int:
 
 
 def source_name(text: str) -> str:
+    from ..reports.types import MAX_NAME_LENGTH  # Imported late, since kvgauge size has no use for the reports.
+
     if not 0 < len(text) <= MAX_NAME_LENGTH:
         raise ValueError(f"a source's name must have 1 to {MAX_NAME_LENGTH} characters")
     return text

@@ -178,7 +178,7 @@ def test_the_token_is_read_for_each_report_and_never_logged(built, tmp_path):
             for logged, text in (("cannot read", "wrong"), ("401", "secret\nmore"), ("one line", "secret\r\n")):
                 driver.wait_until(lambda logged=logged: logged in driver.log())
                 token.write_text(text)
-            scrape_at(sidecar, 0)
+            sidecar.wait_until(sidecar.reports)
             assert "secret" not in driver.log()
 
 

@@ -101,8 +101,9 @@ def test_hits_counted_for_all_replicas_together_are_not_repeated_on_each():
     assert page.find("kvcache_signal_absent", signal="prefix_hits") == []
 
 
-def test_a_routers_workers_are_kept_apart():
-    page = scrape((scheduler(worker_addr="a:1") + scheduler(used=0, worker_addr="b:1")).replace("sglang:", "sglang_"))
+@pytest.mark.parametrize("label", ["worker_addr", "source"])
+def test_a_routers_workers_are_kept_apart(label):
+    page = scrape((scheduler(**{label: "a:1"}) + scheduler(used=0, **{label: "b:1"})).replace("sglang:", "sglang_"))
     assert page.by("dp_rank", PINNED) == {"a:1": 0.25, "b:1": 0}
 
 

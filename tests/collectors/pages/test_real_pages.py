@@ -6,7 +6,7 @@ import re
 import pytest
 
 from kvgauge.collectors.upstream import UnknownUpstreamError
-from tests.collectors.support import CAPACITY, HITS, USAGE, scrape, warnings_of
+from tests.collectors.support import CAPACITY, scrape, warnings_of
 from tests.support.sidecar import SidecarProcess
 from tests.support.tools import data
 from tests.support.upstream import PAGES, FakeUpstream
@@ -46,11 +46,6 @@ def public(name):
 @pytest.mark.parametrize("name", ["llmtop-live.txt", "vllmtop-theo.txt"])
 def test_a_real_hybrid_models_capacity_is_absent(name):
     assert (public(name).value(CAPACITY), public(name).reason("capacity")) == (None, "unreliable")
-
-
-def test_a_real_routers_workers_are_kept_apart_and_have_no_false_hits():
-    page = public("smg-aggregate.txt")
-    assert (page.by("dp_rank", USAGE), page.find(HITS)) == ({"worker1": 0.28, "worker2": 0.28}, [])
 
 
 def test_a_real_page_that_cannot_show_its_host_pool_is_read_with_a_warning():
