@@ -53,6 +53,8 @@ class Evidence:
 
     # The tokens of all prompts, from a counter that is independent of the lookups.
     prompt_tokens: int | None = None
+    # Whether the release is known to count each request's lookup once.
+    counts_lookups_once: bool = False
     # Whether some other figure, such as a gauge of the hit rate, shows that there has been a hit.
     has_hit: bool = False
     # The tier under which tokens that a prefill node has handed over are counted, and whether true hits are there too.

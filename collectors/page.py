@@ -48,6 +48,11 @@ class Disputes:
 
     found: dict[tuple[str, ...], set[str]] = field(default_factory=dict)
     raising: bool = False
+    # Labels that are known to set series apart. Series that differ by one are in dispute even if their values agree.
+    dividing: frozenset[str] = frozenset()
+
+    def dividing_labels(self, roles: LabelRoles) -> frozenset[str]:
+        return frozenset(label for labels in self.found for label in labels) - {_PROCESS, *roles.copies}
 
 
 @dataclass(frozen=True)
@@ -94,7 +99,8 @@ class Page:
 
     def by(self, name: str, *labels: str, parts: Sequence[str] | None = None) -> dict[tuple[str, ...], float] | None:
         """A name's figure for each combination of ``labels``, summed over ``parts``, by default those of the roles."""
-        samples = self._first_copies(self.samples(name), labels)
+        if (samples := self._first_copies(name, labels)) is None:
+            return None
         if parts is None:
             parts = sorted(_label_names(samples)) if self.roles.parts is None else self.roles.parts
         values: dict[tuple[str, ...], list[float]] = {}
@@ -122,11 +128,10 @@ class Page:
     def info(self, name: str, *labels: str) -> dict[str, str]:
         """These labels of a series that carries settings. Empty if there are several, and they disagree."""
         settings = _grouped(self.samples(name), labels)
-        if len(settings) > 1:
+        if len(settings) > 1 or self._are_divided(self.samples(name)):
             self._dispute(name, self.samples(name), besides=labels)
-        if len(settings) != 1:
             return {}
-        return {label: value for label, value in zip(labels, *settings, strict=True) if value}
+        return {label: value for values in settings for label, value in zip(labels, values, strict=True) if value}
 
     def has_broken_counter(self) -> bool:
         counters = (samples for name, samples in self.series.items() if name.endswith("_total"))
@@ -178,11 +183,16 @@ class Page:
         finally:
             self.disputes.raising = was
 
-    def _first_copies(self, samples: list[PageSample], wanted: Sequence[str]) -> list[PageSample]:
-        if len(samples) < 2:
+    def _first_copies(self, name: str, wanted: Sequence[str]) -> list[PageSample] | None:
+        """The series of the lowest copy. Copies are set at different moments, but a 0 never stands for a figure."""
+        if len(samples := self.samples(name)) < 2:
             return samples
         copies = _grouped(samples, [label for label in self.roles.copies if label not in wanted])
-        return copies[min(copies, key=lambda numbers: list(map(numeric_order, numbers)))]
+        first = copies[min(copies, key=lambda numbers: list(map(numeric_order, numbers)))]
+        if any(sample.value for sample in first) or not self.shows_any(name):
+            return first
+        self._dispute(name, samples, besides=_label_names(samples).difference(self.roles.copies))
+        return None
 
     def _agreed(self, name: str, samples: list[PageSample]) -> float | None:
         if len(samples) == 1:
@@ -190,12 +200,16 @@ class Page:
         # Only a process's 0 is passed over. Any other series at 0 may be another cache, which is idle.
         processes = _grouped(samples, sorted(_label_names(samples) - {_PROCESS})).values()
         samples = [sample for group in processes for sample in _without_idle_processes(group)]
-        if len({repr(sample.value) for sample in samples}) == 1:  # By their text, since one NaN is unequal to another.
+        # Values are compared by their text, since one NaN is unequal to another.
+        if len({repr(sample.value) for sample in samples}) == 1 and not self._are_divided(samples):
             return samples[0].value
         self._dispute(name, samples)
         return None
 
-    def _dispute(self, name: str, samples: list[PageSample], besides: Sequence[str] = ()) -> None:
+    def _are_divided(self, samples: list[PageSample]) -> bool:
+        return len(_grouped(samples, list(self.disputes.dividing))) > 1
+
+    def _dispute(self, name: str, samples: list[PageSample], besides: Collection[str] = ()) -> None:
         labels = _label_names(samples).difference(besides)
         differing = tuple(sorted(label for label in labels if len(_grouped(samples, [label])) > 1))
         self.disputes.found.setdefault(differing, set()).add(name)

@@ -56,11 +56,10 @@ class PageHistory:
         if sum(len(readings) for _, readings in read) > MAX_CACHES:
             raise PageError(f"it describes over {MAX_CACHES} caches; ask for fewer engines on one page")
         is_one_engine = len({(engine.name, reading.model) for engine, readings in read for reading in readings}) == 1
-        earlier, self._engines = self._engines, {}
         sources: dict[tuple[str | None, str | None], Source] = {}
         for engine, readings in read:
             key = engine.name, engine.adapter.backend
-            history = self._engines[key] = earlier.get(key) or _EngineHistory()
+            history = self._engines[key] = self._engines.pop(key, None) or _EngineHistory()
             self.restarts += history.judge(engine.page.value(START_TIME), readings)
             for reading in readings:
                 if not is_one_engine:
@@ -71,6 +70,9 @@ class PageHistory:
                 if (reading.model, reading.dp_rank) in sources:  # Two kinds of engine, and no label between them.
                     reading.dp_rank = "/".join(filter(None, (reading.backend, reading.dp_rank)))
                 sources[reading.model, reading.dp_rank] = self._source(reading, now)
+        # An engine that misses a page keeps its history, until so many others have been seen that it is the oldest.
+        for key in list(self._engines)[:-MAX_CACHES]:
+            del self._engines[key]
         if not sources:
             raise UnknownUpstreamError(advice_on(engines[0].page.names, [adapter.backend for adapter in ADAPTERS]))
         return list(sources.values())

@@ -23,11 +23,10 @@ class CacheSettings(NamedTuple):
     is_v1: bool
     is_hybrid: bool
     sliding_window: bool
-    caches_prefixes: bool
 
 
 def settings_of(page: Page) -> CacheSettings:
-    labels = page.info(CONFIG, *_SIZES, "engine", "enable_prefix_caching")
+    labels = page.info(CONFIG, *_SIZES, "engine")
     block, blocks, swap_blocks, stated, window, recurrent_block, alignment, match, state_bytes = (
         size_in(labels, name) for name in _SIZES
     )
@@ -41,8 +40,12 @@ def settings_of(page: Page) -> CacheSettings:
         is_v1="engine" in labels,
         is_hybrid=bool(recurrent_block or state_bytes),
         sliding_window=window is not None,
-        caches_prefixes=labels.get("enable_prefix_caching") != "False",
     )
+
+
+def caches_prefixes(page: Page) -> bool:
+    """This is read by itself, so that a dispute over the sizes does not cost the hits."""
+    return page.info(CONFIG, "enable_prefix_caching").get("enable_prefix_caching") != "False"
 
 
 def size_in(labels: dict[str, str], name: str) -> int | None:

@@ -3,10 +3,10 @@
 from ...reports.tiers import HitTier
 from ..adapter import Reading
 from ..page import Page, whole
-from ._vllm_config import settings_of
+from ._vllm_config import caches_prefixes, settings_of
 from ._vllm_tiers import HOST_PINNED, STORE_OPERATIONS, TIERING, has_own_tier
 
-PROMPT_TOKENS, CACHED = "vllm_prompt_tokens_total", "vllm_prompt_tokens_cached_total"
+PROMPT_TOKENS = "vllm_prompt_tokens_total"
 QUERIES, HITS = "vllm_prefix_cache_queries_total", "vllm_prefix_cache_hits_total"
 OLD_QUERIES, OLD_HITS = "vllm_gpu_prefix_cache_queries_total", "vllm_gpu_prefix_cache_hits_total"
 EXTERNAL_QUERIES, EXTERNAL_HITS = "vllm_external_prefix_cache_queries_total", "vllm_external_prefix_cache_hits_total"
@@ -14,19 +14,19 @@ HITS_BY_TIER, V0_HIT_RATE = "vllm_prompt_tokens_cached_by_source_total", "vllm_g
 NIXL_TRANSFERS, TIER_LOOKUPS = "vllm_nixl_bytes_transferred_count", "vllm_kv_offload_tiering_chunk_queries_total"
 NIXL = (NIXL_TRANSFERS, "vllm_nixl_num_failed_transfers_total")
 FAMILIES = (
-    *(PROMPT_TOKENS, CACHED, QUERIES, HITS, OLD_QUERIES, OLD_HITS, EXTERNAL_QUERIES, EXTERNAL_HITS),
+    *(PROMPT_TOKENS, QUERIES, HITS, OLD_QUERIES, OLD_HITS, EXTERNAL_QUERIES, EXTERNAL_HITS),
     *(HITS_BY_TIER, V0_HIT_RATE, *NIXL, TIER_LOOKUPS),
 )
 TIER_OF_SOURCE: dict[str, HitTier] = {"device": "device", "host": "host", "disk": "disk", "p2p": "remote"}
-# A cache misses what it has never seen. A connector that has had every one of this many tokens is therefore no cache.
-_TOO_MANY_TO_BE_REUSE = 10_000
+# A cache misses what it has never seen. A connector that has had this share of this many tokens is no cache.
+_NEVER_MISSES, _ENOUGH_TO_TELL = 0.98, 10_000
 
 
 def read(reading: Reading, page: Page, is_router: bool) -> None:
     # Any connector is asked for the tokens that the device missed, but only vLLM's own have gauges.
     reading.third_party_cache = bool(page.value(EXTERNAL_QUERIES)) and not has_own_tier(page)
     _hand_off(reading, page)
-    if not settings_of(page).caches_prefixes or page.value(V0_HIT_RATE) == -1:
+    if not caches_prefixes(page) or page.value(V0_HIT_RATE) == -1:
         reading.prefix_cache.backend = "none"
         off = "Start vLLM with --enable-prefix-caching."
         reading.absent["prefix_hits"] = reading.absent["forecast"] = ("disabled", off)
@@ -36,7 +36,8 @@ def read(reading: Reading, page: Page, is_router: bool) -> None:
             reading.count_hits(EXTERNAL_HITS, queries, {"unknown": page.count(EXTERNAL_HITS)})
         return
 
-    reading.evidence.prompt_tokens, reading.evidence.has_hit = page.count(PROMPT_TOKENS), bool(page.value(CACHED))
+    reading.evidence.prompt_tokens = page.count(PROMPT_TOKENS)
+    reading.evidence.counts_lookups_once = page.has(HITS_BY_TIER)  # These releases count at admission.
     queries = page.count(QUERIES)
     by_tier: dict[HitTier, int] = {}
     for name, tokens in page.totals(HITS_BY_TIER, "source").items():
@@ -80,9 +81,10 @@ def _hand_off(reading: Reading, page: Page) -> None:
         has_cache = has_lmcache or has_own_tier(page) or page.has(STORE_OPERATIONS)
     else:
         return
-    never_misses = not has_cache and external is not None and external == page.value(EXTERNAL_QUERIES)
+    asked = page.value(EXTERNAL_QUERIES)
+    never_misses = not has_cache and external and asked and external >= _NEVER_MISSES * asked
     # A prefill node has NIXL's series too, but it is the decode node that makes the transfers.
-    if page.value(NIXL_TRANSFERS) or (never_misses and page.has(*NIXL)):
+    if page.value(NIXL_TRANSFERS) or (tier == "remote" and not has_cache) or (never_misses and page.has(*NIXL)):
         reading.evidence.hand_off_tier, reading.evidence.hand_off_is_mixed = tier, has_cache
-    elif never_misses and external and external >= _TOO_MANY_TO_BE_REUSE:
+    elif never_misses and external and external >= _ENOUGH_TO_TELL:
         reading.evidence.hand_off_tier, reading.evidence.hand_off_is_mixed = tier, True

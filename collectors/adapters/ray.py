@@ -5,16 +5,21 @@ from dataclasses import replace
 from ..adapter import Adapter, Reading
 from ..page import Page
 from . import vllm
+from ._vllm_hits import EXTERNAL_HITS, HITS, QUERIES
 
 FAMILIES = tuple(f"ray_{name}" for name in vllm.FAMILIES)
 LAZY_COUNTERS = "Ray writes a counter only once it has grown, so hits appear with the first one."
 
 
 def read(page: Page) -> list[Reading]:
-    readings = vllm.read(page.renamed("ray_", ""))
+    page = page.renamed("ray_", "")
+    if not page.has(HITS):  # The connector's hits got through, so the device's would have too if there were any.
+        zeros = [sample._replace(value=0) for sample in page.samples(EXTERNAL_HITS)]
+        page = page.plus(replace(page, series={HITS: zeros}))
+    readings = vllm.read(page)
     for reading in readings:
         if reading.prefix_cache.backend != "none" and not reading.withholds("prefix_hits"):
-            reading.absent["prefix_hits"] = ("no_traffic", LAZY_COUNTERS)
+            reading.absent["prefix_hits"] = ("not_reported" if page.has(QUERIES) else "no_traffic", LAZY_COUNTERS)
     return readings
 
 

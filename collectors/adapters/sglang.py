@@ -22,7 +22,11 @@ WINDOW_CAPACITIES = ("sglang_max_total_num_tokens_swa", "sglang_max_total_num_to
 HOST_USED = "sglang_hicache_host_used_tokens"
 EVICTED, RETRACTED = "sglang_evicted_tokens_total", "sglang_num_retracted_requests_total"
 MOVED = ("sglang_load_back_bytes_total", "sglang_hicache_backup_bytes_total")
-FAILURES = ("sglang_num_transfer_failed_reqs_total", "sglang_linker_failures_total")
+FAILURES = (
+    "sglang_num_bootstrap_failed_reqs_total",
+    "sglang_num_transfer_failed_reqs_total",
+    "sglang_linker_failures_total",
+)
 
 # The replicas are found from these families, which only schedulers report. Other families are no guide, because they
 # have a dp_rank label even without data parallelism.

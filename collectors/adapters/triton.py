@@ -14,6 +14,8 @@ def read(page: Page) -> list[Reading]:
     if page.has(*FIRST_RESPONSE) and not page.has(BLOCKS, REQUESTS):  # Such as a tokenizer in the same ensemble.
         return []
     reading = Reading(absent=dict.fromkeys(("usage", "capacity"), ("no_traffic", None)))
+    if BLOCKS not in page.names:
+        reading.absent = dict.fromkeys(reading.absent, ("unsupported", f"It comes from {BLOCKS}: upgrade the backend."))
     reading.evidence.may_count_host_blocks = True
     reading.timing.first_token = summary(page, FIRST_RESPONSE, seconds_per_unit=0.001)
 

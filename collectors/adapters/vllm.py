@@ -3,7 +3,7 @@
 from ..adapter import EVENTS_FIX, Adapter, Reading, histogram, replicas, summary
 from ..page import LabelRoles, Page, product, share
 from . import _vllm_hits, _vllm_tiers
-from ._vllm_config import CONFIG, CacheSettings, settings_of
+from ._vllm_config import CONFIG, CacheSettings, caches_prefixes, settings_of
 
 USAGE = ("vllm_kv_cache_usage_perc", "vllm_gpu_cache_usage_perc")
 RUNNING, WAITING = "vllm_num_requests_running", "vllm_num_requests_waiting"
@@ -27,13 +27,14 @@ LABELS = LabelRoles(
     rank="engine",
     parts=("finished_reason", "tier", "transfer_type", "operation", "status"),
 )
+ROUTERS_OWN = "vllm_healthy_pods_total"
 STATS_FIX = "Start vLLM without --disable-log-stats."
 ROUTER_FIX = "The router has this only if it finds the old metric names on its engines: read the engines themselves."
 
 
 def read(page: Page) -> list[Reading]:
     ranks = replicas(page)
-    is_router = bool(page.label_values("server")) and not page.has(CONFIG)
+    is_router = bool(page.label_values("server") or ROUTERS_OWN in page.names) and not page.has(CONFIG)
     for reading, part in ranks:
         reading.absent = {
             "usage": ("not_reported", STATS_FIX),
@@ -87,7 +88,7 @@ def _warn_of_large_blocks(reading: Reading, page: Page) -> None:
     """A hit is a whole number of blocks, and a hybrid model's blocks are as large as its recurrent state."""
     settings = settings_of(page)
     unit, prompts = settings.hit_unit, page.total(PROMPTS[0])
-    if not (settings.is_hybrid and settings.caches_prefixes and unit and prompts):
+    if not (settings.is_hybrid and caches_prefixes(page) and unit and prompts):
         return
     buckets = page.totals(PROMPT_BUCKETS, "le")
     # A prompt's last token is always computed, so one of exactly a block cannot hit either.

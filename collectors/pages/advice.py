@@ -1,5 +1,6 @@
 """What to tell a user about a valid metrics page that has nothing about a KV cache."""
 
+import re
 from collections.abc import Collection
 
 # The first entry whose prefix starts a name on the page is used, so a program stands before those that it embeds.
@@ -33,6 +34,8 @@ _BY_PREFIX: dict[tuple[str, ...], str] = {
 
 
 def advice_on(names: Collection[str], backends: Collection[str]) -> str:
+    if prefixed := min((name for name in names if re.search("_(vllm|sglang|trtllm)_", name)), default=None):
+        return f"its names have a prefix, as in {prefixed[:64]}; take out the namespace that a collector adds"
     for prefixes, advice in _BY_PREFIX.items():
         if any(name.startswith(prefixes) for name in names):
             return advice

@@ -12,8 +12,8 @@ ENGINE_LABELS = (
     *("instance", "exported_instance", "service_instance_id"),
     *("worker_addr", "server"),
 )
-# A pod's name or address can recur in another cluster or namespace.
-TIE_BREAKERS = ("cluster", "k8s_cluster_name", "namespace", "exported_namespace", "k8s_namespace_name")
+# A pod's name or address can recur in another cluster or namespace, so its name begins with those.
+PLACE_LABELS = ("cluster", "k8s_cluster_name", "namespace", "exported_namespace", "k8s_namespace_name")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def split_engines(page: Page, adapters: Sequence[Adapter]) -> list[EnginePage]:
     present = [adapter for adapter in adapters if adapter.recognises(page.names)]
     engines = [
         engine
-        for name, part in _named(page, ENGINE_LABELS, TIE_BREAKERS)
+        for name, part in _places(page)
         # What is declared on the page says nothing about any one of the engines that it joins.
         for engine in _engines_at(name, replace(part, names=part.series.keys()) if name else part, present)
     ]
@@ -44,18 +44,29 @@ def split_engines(page: Page, adapters: Sequence[Adapter]) -> list[EnginePage]:
     return sorted(engines, key=lambda engine: (numeric_order(engine.name), engine.adapter.backend))
 
 
+def _places(page: Page) -> list[tuple[str, Page]]:
+    """The parts of a page by where they came from. An engine's own page has no name, even if it has a namespace."""
+    labels = page.labels()
+    if labels.isdisjoint(ENGINE_LABELS):
+        return _named(page, (), PLACE_LABELS)
+    return _named(page, [label for label in (*PLACE_LABELS, *ENGINE_LABELS) if label in labels], ())
+
+
 def _engines_at(name: str, page: Page, adapters: Sequence[Adapter]) -> Iterator[EnginePage]:
     """The engines behind one address. There are several if a program such as Ray or llama-swap runs them."""
     found = [adapter for adapter in adapters if adapter.recognises(page.only(adapter.families).series)]
     mains = [adapter for adapter in found if not adapter.companion] or found[:1]
     companions = [adapter for adapter in found if adapter not in mains]
     for adapter in mains:
-        parts = _named(page.only(adapter.families), adapter.labels.engines, adapter.labels.tie_breakers)
+        own = page.only(adapter.families)
+        # A label that only some series have is not an engine's: a user may have put it on requests.
+        labels = [label for label in adapter.labels.engines if ("",) not in own.split(label)]
+        parts = _named(own, labels, adapter.labels.tie_breakers)
         if len(parts) <= 1:
             yield EnginePage(_join(name, *(inner for inner, _ in parts)), page, adapter, companions)
             continue
         # A companion's series, and a start time, go with the engine whose labels they have.
-        shared = dict(_named(page, adapter.labels.engines, adapter.labels.tie_breakers))
+        shared = dict(_named(page, labels, adapter.labels.tie_breakers))
         for inner, part in parts:
             yield EnginePage(_join(name, inner), shared.get(inner, part), adapter, companions)
 

@@ -14,6 +14,8 @@ _STRETCHES_KEPT, _STRIKES = 8, 3
 _MOST_IN_PREFILL = 2**20
 # An idle TensorRT-LLM keeps a few blocks for the padding of its CUDA graphs.
 _IDLE_SHARE = 0.01
+# Where the page shows no host pool, a smaller floor is not worth losing the figure for.
+_SMALL_FLOOR = 0.05
 
 _RECOUNTED = (
     "It counts more lookups than its prompts had tokens. Older releases of vLLM count a request again while it waits "
@@ -83,7 +85,7 @@ class Plausibility:
             self._watch_floor(reading, pinned)
         if self._idle_share is None:
             return reading.evidence.likely_counts_host_blocks
-        return self._idle_share > _IDLE_SHARE
+        return self._idle_share > (_IDLE_SHARE if reading.evidence.likely_counts_host_blocks else _SMALL_FLOOR)
 
     def _watch_floor(self, reading: Reading, pinned: float) -> None:
         schedule = reading.schedule
@@ -106,19 +108,18 @@ class Plausibility:
 
     def _compare(self, reading: Reading, now: _Totals) -> None:
         grown = _Totals(*(after - before for after, before in zip(now, self._stretch_start, strict=True)))
-        allowed = max(_TOLERANCE * grown.prompts, _STRETCH_TOKENS) + _in_prefill(reading)
-        recounted = grown.queries - grown.prompts
-        if grown.hits - grown.queries > allowed:
+        too_many_hits, recounted = grown.hits - grown.queries, grown.queries - grown.prompts
+        slack = _TOLERANCE * grown.prompts
+        # Where lookups are counted once, an excess comes from cancelled prompts, and is believed up to twice over.
+        recount_slack = grown.prompts if reading.evidence.counts_lookups_once else slack
+        if too_many_hits > max(slack, _STRETCH_TOKENS) + _in_prefill(reading):
             self._distrust = _TOO_MANY_HITS
-        elif recounted > allowed:
+        elif recounted > max(recount_slack, _STRETCH_TOKENS) + _in_prefill(reading):
             is_plain = _is_plain_recount(reading, grown, has_agreed=not all(self._disagreed))
             self._disagreed.append(True)
             if is_plain or sum(self._disagreed) >= _STRIKES:
                 self._distrust = _RECOUNTED
-        elif (
-            grown.prompts >= _STRETCH_TOKENS
-            and max(recounted, grown.hits - grown.queries) <= _TOLERANCE * grown.prompts
-        ):
+        elif grown.prompts >= _STRETCH_TOKENS and too_many_hits <= slack and recounted <= recount_slack:
             self._disagreed.append(False)
             self._distrust = None
         else:
@@ -128,15 +129,16 @@ class Plausibility:
 
 def _is_plain_recount(reading: Reading, grown: _Totals, has_agreed: bool) -> bool:
     """Whether one stretch with too many lookups is enough to distrust the hits, without waiting for others."""
-    if grown.hits and grown.preemptions:
+    if grown.hits and grown.preemptions and not reading.evidence.counts_lookups_once:
         return True
-    if has_agreed:
-        return False
-    recounted, capacity = grown.queries - grown.prompts, reading.tier("device").capacity_tokens
-    if grown.hits:
-        return recounted > grown.prompts or reading.schedule.preemptions is None
-    # Without hits the ratio is 0 either way, so the excess must be more than a cancelled prompt could explain.
-    return capacity is not None and recounted > max(grown.prompts, capacity + _in_prefill(reading))
+    recounted = grown.queries - grown.prompts
+    # Cancellations come one at a time, and each is at most a prompt that fills the cache.
+    exceeds_a_prompt = recounted > (reading.tier("device").capacity_tokens or _MOST_IN_PREFILL) + _in_prefill(reading)
+    if exceeds_a_prompt and recounted > grown.prompts:
+        return True
+    # Without hits the ratio is 0 either way.
+    is_suspect = exceeds_a_prompt or recounted > grown.prompts or reading.schedule.preemptions is None
+    return bool(grown.hits) and is_suspect and not has_agreed
 
 
 def _has_stale_block_size(reading: Reading) -> bool:

@@ -28,8 +28,13 @@ def _read(adapter: Adapter, page: Page, extras: Mapping[str, object]) -> list[Re
     readings = []
     for model, part in split_models(page.only(adapter.families), adapter.labels).items():
         part = replace(part, disputes=Disputes())
+        found = adapter.read(part, **extras)
+        # Series that disagree may be those of several engines, whose other figures then agree only by chance.
+        if dividing := part.disputes.dividing_labels(adapter.labels):
+            part = replace(part, disputes=Disputes(dividing=dividing))
+            found = adapter.read(part, **extras)
         is_broken = part.has_broken_counter()
-        for reading in adapter.read(part, **extras):
+        for reading in found:
             reading.model = reading.model or model or None
             reading.warnings += sorted(_explain(*dispute) for dispute in part.disputes.found.items())
             if is_broken and not reading.hit_counts:

@@ -15,11 +15,13 @@ def _words(words: str) -> str:
 
 # A key with one of these words is about a part of the model that keeps no KV, or about values and not their number.
 _HARMLESS = _words(r"""
-    bias dropout pdrop \w*norm ln eps epsilon theta scal(e|ing|ar) multipliers? \w*softcap\w* clip gated? gating
+    bias dropout pdrop \w*norm ln eps epsilon theta multipliers? \w*softcap\w* clip
     moe experts? mlp ffn router intermediate activation decoder_sparse_step mtp nextn blocksparse
     vision visual vit image img video audio speech mm projector spatial temporal token_(index|id)s? ignore_index
-    use_cache cache_implementation per_layer_input compression_config llm_compressor cross_entropy
+    use_cache cache_implementation per_layer_input compression_config llm_compressor cross_entropy ignore_at_inference
 """)
+# These are harmless too, unless a count or a list stands under a name that also speaks of the cache.
+_USUALLY_HARMLESS = _words(r"scal(e|ing|ar) gated? gating")
 # These say that the cache has another form, whatever their value is.
 _CHANGES_CACHE = _words(r"""
     m?kv key_value cache mla latent index(er)? sparse compress\w* dsa nsa cla yoco cross multi_?query swa
@@ -31,6 +33,7 @@ _MAY_CHANGE_CACHE = _words(r"attn attention layers? blocks? heads? k v qk qkv ke
 _ONLY_ATTENTION_PATTERN = _words(r"""
     n?rope rotary local_attention$ window chunk sinks? dense global_att\w+_every layer_switch interleaved_layers
     bidirectional impl implementation backend layout version top_k lm_head ^block_size$
+    flash temperature softmax full_attn_mod
 """)
 
 
@@ -81,6 +84,8 @@ class ConfigKeys:
         value = self.get(*names)
         if layer is not None and isinstance(value, list):
             value = self.of_layer(layer, *names)
+            if not value:
+                raise UnsizedError(f"has {value!r:.40} for layer {layer} in {self._name_of(names)}, which is no count")
         try:
             return msgspec.convert(value, _Size | None, strict=False)
         except (msgspec.ValidationError, UnicodeError):
@@ -112,9 +117,11 @@ class ConfigKeys:
 def _may_matter(name: str, value: object) -> bool:
     if re.search(_HARMLESS, name):
         return False
+    is_switch_or_factor = isinstance(value, bool) or (isinstance(value, float) and not value.is_integer())
+    if re.search(_USUALLY_HARMLESS, name):
+        return bool(re.search(_CHANGES_CACHE, name)) and type(value) in (int, list)
     if re.search(_CHANGES_CACHE, name):
         return True
-    is_switch_or_factor = isinstance(value, bool) or (isinstance(value, float) and not value.is_integer())
     return (
         bool(re.search(_MAY_CHANGE_CACHE, name))
         and not is_switch_or_factor

@@ -144,6 +144,8 @@ def _head_values(keys: ConfigKeys, layer: int, kind: str | None) -> int:
     """A key and a value for each KV head. The two may differ in width."""
     if keys.is_off("use_mla"):
         keys.ignore(*_LATENT)
+        if keys.get("v_head_dim") not in (None, keys.get(*_HEAD_DIM)):
+            raise UnsizedError("has use_mla off and a v_head_dim of its own, which may or may not apply")
     heads = keys.size("num_attention_heads_per_layer", layer=layer) or keys.size(*_HEADS, layer=layer)
     keys.ignore(*_HEADS)
     if width := keys.size(*_HEAD_DIM, layer=layer):

@@ -87,10 +87,12 @@ def test_layers_that_differ(name, expected):
         (LATENT | {"index_head_dim": 128, "index_topk_freq": 4, "index_skip_topk_offset": 3}, 4 * 20 + 3 * 132),
         (LATENT | {"layer_types": SLIDING_FIRST, "swa_kv_lora_rank": 32, "index_head_dim": 256}, 36 + 3 * (20 + 264)),
         ({"attention_dropout": 0.1, "moe_layers": [1], "vision_feature_layer": 2, "limit": float("inf")}, 4 * 8 * 20),
+        ({"full_attn_mod": 1, "attn_temperature_tuning": 4, "use_flash_attn": "auto", "attn_scale": 1}, 4 * 8 * 20),
     ],
     ids=[
         *("OpenELM", "DeciLM", "ChatGLM", "ChatGLM without groups", "DBRX", "MPT", "Hunyuan", "Gemma 3's defaults"),
         *("Step", "indexer by pattern", "indexer by period", "wider sliding latent", "harmless keys"),
+        "Phi-4, Llama 4 and Qwen",
     ],
 )
 def test_the_keys_of_other_families(tmp_path, keys, expected):
@@ -108,6 +110,11 @@ def test_the_keys_of_other_families(tmp_path, keys, expected):
         (LATENT | {"index_head_dim": 128, "indexer_types": ["pooled"] * 4}, "'pooled' in indexer_types"),
         ({"use_cla": True, "cla_share_factor": 2}, "use_cla"),
         ({"total_ut_steps": 4}, "total_ut_steps"),
+        ({"num_key_value_heads": [0, 2, 0, 2]}, "layer 0 in num_key_value_heads"),
+        ({"num_key_value_heads": 2, "num_key_value_heads_per_layer": [2, 0, 2, 0]}, "num_key_value_heads_per_layer"),
+        ({"use_mla": False, "attention_head_dim": 128, "v_head_dim": 256}, "v_head_dim"),
+        ({"gated_linear_attn_layers": [0, 1]}, "gated_linear_attn_layers"),
+        ({"kv_compression_scale": 4}, "kv_compression_scale"),
         ({"cross_attention_layers": [1]}, "cross_attention_layers"),
         ({"attn_type_list": [0, 0, 0, 1]}, "attn_type_list"),
         ({"hybrid_layer_pattern": [0, 1, 1, 0]}, "hybrid_layer_pattern"),

@@ -325,6 +325,11 @@ def test_nim_and_ray_give_all_that_vllm_does(prefix, backend):
     assert theirs.by("backend", "kvcache_source_info") == {backend: 1}
 
 
+def test_ray_has_no_series_of_the_devices_hits_while_only_its_connector_has_hit():
+    page = scrape("ray_vllm_prefix_cache_queries_total 1000\nray_vllm_external_prefix_cache_hits_total 600")
+    assert hit_ratios(page) == {"device": 0, "unknown": 0.6}
+
+
 def test_a_nim_that_also_has_vllms_names_is_one_engine():
     assert scrape(NEW + "gpu_cache_usage_perc 0.25").by("backend", "kvcache_source_info") == {"vllm": 1}
 
@@ -333,6 +338,7 @@ def test_a_routers_default_of_0_is_no_measurement():
     names = ("gpu_cache_usage_perc", "gpu_prefix_cache_queries_total", "gpu_prefix_cache_hits_total")
     page = scrape("".join(f'vllm:{name}{{server="http://a"}} 0\n' for name in names))
     assert (page.reason("usage"), page.reason("prefix_hits")) == ("unsupported", "unsupported")
+    assert "The router" in scrape('vllm:healthy_pods_total{server="a"} 1').sources[0].advice.fixes["usage"]
 
 
 def test_llama_cpps_prompt_tokens_leave_the_cached_ones_out():

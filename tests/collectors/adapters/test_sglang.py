@@ -58,10 +58,11 @@ def test_hits_by_tier(source, tier):
     assert hit_ratios(page) == {"device": 0.6, tier: 0.2}
 
 
-def test_labels_that_users_give_their_requests_add_up():
+@pytest.mark.parametrize("label", ["tenant", "source"])
+def test_labels_that_users_give_their_requests_add_up(label):
     requests = "".join(
-        f'sglang:prompt_tokens_total{{tenant="{name}"}} {prompt}\n'
-        f'sglang:cached_tokens_total{{tenant="{name}"}} {hits}\n'
+        f'sglang:prompt_tokens_total{{{label}="{name}"}} {prompt}\n'
+        f'sglang:cached_tokens_total{{{label}="{name}"}} {hits}\n'
         for name, prompt, hits in [("a", 500, 100), ("b", 500, 300)]
     )
     assert hit_ratios(scrape(requests + "sglang:token_usage 0.5")) == {"unknown": 0.4}

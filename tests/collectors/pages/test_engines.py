@@ -90,6 +90,8 @@ def test_an_engines_name_does_not_depend_on_the_others():
 def test_one_address_in_two_clusters_is_two_engines():
     page = scrape(usage(0.1, instance="a", cluster="east") + usage(0.2, instance="a", cluster="west"))
     assert page.by("dp_rank", USAGE) == {"east/a": 0.1, "west/a": 0.2}
+    assert scrape(usage(0.2, instance="a", cluster="west")).by("dp_rank", USAGE) == {"west/a": 0.2}
+    assert scrape(usage(0.2, engine=0, namespace="its own page")).by("dp_rank", USAGE) == {"0": 0.2}
 
 
 def test_a_dynamo_workers_id_is_named_only_beside_another():
@@ -132,6 +134,28 @@ def test_a_usage_in_dispute_is_absent(text, said):
     page = scrape(text + "vllm:gpu_cache_usage_perc 0.3")
     assert (page.value(USAGE), page.reason("usage")) == (None, "unreliable")
     assert said in warnings_of(page)
+
+
+def test_figures_that_agree_by_chance_across_a_label_in_dispute_are_absent_too():
+    same = "vllm:num_requests_running 5\n" + config(block_size=16, num_gpu_blocks=100)
+    page = scrape(
+        "".join(
+            usage(share, replica=name) + from_engine(same, replica=name) for name, share in [("a", 0.1), ("b", 0.9)]
+        )
+    )
+    assert (page.find("kvcache_sequences"), page.find(CAPACITY)) == ([], [])
+
+
+@pytest.mark.parametrize(("first", "second", "read"), [(0.5, 0.51, 0.5), (0.5, 0, 0.5), (0, 0, 0), (0, 0.9, None)])
+def test_a_copy_at_0_does_not_stand_for_one_that_has_a_figure(first, second, read):
+    page = scrape(f'sglang:token_usage{{tp_rank="0"}} {first}\nsglang:token_usage{{tp_rank="1"}} {second}')
+    assert (page.value(USAGE), "label tp_rank" in warnings_of(page)) == (read, read is None)
+
+
+def test_two_models_keep_their_hits_though_their_sizes_cannot_be_told_apart():
+    sizes = "".join(config(block_size=16, num_gpu_blocks=count, enable_prefix_caching=True) for count in (10, 20))
+    page = scrape(from_engine(vllm(), model_name="a") + from_engine(vllm(hits=5), model_name="b") + sizes)
+    assert (page.by("model", HITS), page.find(CAPACITY)) == ({"a": 600, "b": 5}, [])
 
 
 def test_settings_in_dispute_give_no_capacity():

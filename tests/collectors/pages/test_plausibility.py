@@ -47,6 +47,26 @@ def test_counters_that_part_are_distrusted_until_they_agree_again(stretch, reaso
     assert grow(*stretch) == "unreliable"
 
 
+def test_a_recount_that_no_cancellation_could_explain_is_distrusted_at_once():
+    grow = Traffic(config(block_size=16, num_gpu_blocks=2000))
+    assert [grow(50_000, 0, 50_000), grow(2_950_000, 2_000_000, 50_000, running=5)] == [None, "unreliable"]
+    assert Traffic(config(block_size=16, num_gpu_blocks=1500))(874_960, 270_000, 600_000) == "unreliable"
+
+
+def test_a_release_that_counts_lookups_once_keeps_its_hits_through_steady_cancellations():
+    grow = Traffic('vllm:prompt_tokens_cached_by_source_total{source="device"} 5')
+    assert [grow(260_000, 0, 200_000, preemptions=1) for _ in range(9)] == [None] * 9
+
+
+def test_an_engine_that_misses_a_page_is_still_doubted():
+    history, other = PageHistory("main"), 'trtllm_kv_cache_utilization{instance="b"} 0\n'
+    page = 'trtllm_kv_cache_utilization{{instance="a"}} {}\ntrtllm_num_requests_running{{instance="a"}} {}'
+    shown = [
+        scrape(other + text, history).by("dp_rank", USAGE) for text in (page.format(0.75, 0), "", page.format(0.8, 2))
+    ]
+    assert shown == [{"b": 0}] * 3
+
+
 def test_a_restart_ends_distrust():
     history = PageHistory("main")
     assert [scrape(vllm(*counts), history).reason("prefix_hits") for counts in [(50_000, 600, 1000), (9, 0, 9)]] == [
@@ -98,7 +118,7 @@ TENSORRT = "trtllm_kv_cache_tokens_per_block 32\ntrtllm_kv_cache_missed_blocks_t
         (TENSORRT + "trtllm_kv_cache_hit_rate 0", 0, None),
         (TENSORRT + "trtllm_kv_cache_hit_rate 0.3", None, "unreliable"),
         ("vllm:prefix_cache_queries_total 1000", None, "not_reported"),
-        ("ray_vllm_prefix_cache_queries_total 1000", None, "no_traffic"),
+        ("ray_vllm_prefix_cache_queries_total 1000", None, "not_reported"),
     ],
 )
 def test_a_missing_counter_of_hits_is_0_only_where_the_page_shows_it(text, hits, reason):
@@ -149,6 +169,8 @@ HOST_POOL = "trtllm_kv_cache_host_utilization 0"
         (HOST_POOL, [(0.8, 3, None), (0.75, 0, None), (0.8, 3, None)]),
         (HOST_POOL, [(0.4, 3, None), (0, 0, 0), (0.4, 3, 0.4)]),
         (HOST_POOL.replace(" 0", '{dp_rank="0"} 0'), [(0.4, 3, 0.4), (0.3, 0, None)]),
+        ("", [(0.02, 0, 0.02), (0.95, 9, 0.95)]),
+        (HOST_POOL, [(0.02, 0, None), (0.95, 9, None)]),
         ("", [(0.8, 3, 0.8), (0.75, 0, None), (0.8, 3, None), (0.2, 1, 0.2), (0.8, 3, 0.8)]),
     ],
 )
@@ -179,6 +201,8 @@ PEERS = 'vllm:kv_offload_tiering_chunk_queries_total{tier="1:p2p"} 9\n'
         (external(80_000) + NIXL, {"device": 0.2}),
         (external(80_000) + NIXL + OFFLOAD, {}),
         (external(80_000), {}),  # A connector without metrics that never misses.
+        (external(79_000), {}),
+        (external(30_000, device=20_000, p2p=30_000), {"device": 0.2}),
         (external(30_000), {"device": 0.2, "unknown": 0.3}),
         (external(30_000) + IDLE_NIXL + OFFLOAD, {"device": 0.2, "unknown": 0.3}),  # A prefill node.
         (external(30_000) + IDLE_NIXL, {"device": 0.2, "unknown": 0.3}),

@@ -64,6 +64,7 @@ def test_a_real_page_that_cannot_show_its_host_pool_is_read_with_a_warning():
         ("ray_node_cpu_count", "log_engine_metrics"),
         ("prometheus_tsdb_head_series", "/federate"),
         ("DCGM_FI_DEV_GPU_UTIL", "engine's URL"),
+        ("otel_vllm:num_requests_running", "take out the namespace"),
         ("prompt_tokens_total", "--disable-log-stats"),
     ],
 )
