@@ -26,7 +26,10 @@ Join = Callable[[Reading, int], None]
 
 
 class UnknownUpstreamError(PageError):
-    """A valid metrics page that no adapter recognises."""
+    """A valid metrics page that no adapter recognises. The message says what it seems to be."""
+
+    def __init__(self, page: Page) -> None:
+        super().__init__(advice_on(page.names, [adapter.backend for adapter in ADAPTERS]))
 
 
 def parse(text: str) -> Page:
@@ -37,7 +40,7 @@ def detect(page: Page) -> list[EnginePage]:
     """The engines on a page, each with its adapter."""
     if engines := split_engines(page, ADAPTERS):
         return engines
-    raise UnknownUpstreamError(advice_on(page.names, [adapter.backend for adapter in ADAPTERS]))
+    raise UnknownUpstreamError(page)
 
 
 class PageHistory:
@@ -59,7 +62,7 @@ class PageHistory:
         sources: dict[tuple[str | None, str | None], Source] = {}
         for engine, readings in read:
             key = engine.name, engine.adapter.backend
-            history = self._engines[key] = self._engines.pop(key, None) or _EngineHistory()
+            history = self._engines[key] = self._engines.pop(key, _EngineHistory())
             self.restarts += history.judge(engine.page.value(START_TIME), readings)
             for reading in readings:
                 if not is_one_engine:
@@ -74,7 +77,7 @@ class PageHistory:
         for key in list(self._engines)[:-MAX_CACHES]:
             del self._engines[key]
         if not sources:
-            raise UnknownUpstreamError(advice_on(engines[0].page.names, [adapter.backend for adapter in ADAPTERS]))
+            raise UnknownUpstreamError(engines[0].page)
         return list(sources.values())
 
     def _source(self, reading: Reading, now: float | None) -> Source:
