@@ -196,7 +196,7 @@ def overview() -> str:
             "Age of the last report",
             "How fresh are these figures? A pushed report stops being served at the TTL.",
             SECONDS,
-            {SOURCE_LEGEND: located(total(_report_age(), EACH_SOURCE, "max"))},
+            {"{{where}} {{source}}": located(total(_report_age(), EACH_SOURCE, "max"))},
         ),
     ]
     return build(

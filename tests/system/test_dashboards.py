@@ -103,8 +103,8 @@ def test_the_usage_panels_show_nothing_for_a_source_that_leaves_usage_out(fleet)
     assert shown == {
         ("overview/Pinned", "A"): [],
         ("overview/Pinned beside resident", "pinned"): [],
-        ("overview/Usage by source", "{{where}} {{source}} {{dp_rank}}"): [],
-        ("overview/Pinned by source", "{{where}} {{source}} {{dp_rank}}"): [],
+        ("overview/Usage by source", "{{where}} {{source}} {{model}} {{dp_rank}}"): [],
+        ("overview/Pinned by source", "{{where}} {{source}} {{model}} {{dp_rank}}"): [],
         ("capacity/Resident beside pinned", "{{tier}} pinned"): [],
         ("overview/Pods left out", "A"): [1],
     }
