@@ -17,8 +17,8 @@ from ..common.units import format_size
 from ..forecast.curve import Curve, hit_curve
 from ..forecast.model_size import DTYPE_BYTES, token_bytes
 from ..forecast.traces import mooncake
-from ..forecast.traces.context import TraceContext
 from ..forecast.traces.formats import FORMATS, read_requests
+from ..forecast.traces.shared.context import TraceContext
 from .options import FILE, flag
 from .progress import ProgressLine
 

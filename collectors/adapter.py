@@ -1,6 +1,7 @@
 """What an adapter is: a function from an upstream's metrics page to a ``Reading`` for each of its caches."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -241,6 +242,14 @@ def histogram(name: str) -> tuple[str, str]:
 def summary(page: Page, names: tuple[str, str], seconds_per_unit: float = 1) -> Summary | None:
     count, total = page.total(names[0]), page.sum(names[1])
     return None if count is None or total is None else Summary(count=count, sum=total * seconds_per_unit)
+
+
+def hits_by_tier(counts: Mapping[str, int], tiers: Mapping[str, HitTier]) -> dict[HitTier, int]:
+    """Hits by our tiers, from hits by an upstream's names for them. A name that ``tiers`` lacks is ``unknown``."""
+    hits: Counter[HitTier] = Counter()
+    for name, tokens in counts.items():
+        hits[tiers.get(name, "unknown")] += tokens
+    return dict(hits)
 
 
 def difference(total: int | None, part: int | None) -> int | None:

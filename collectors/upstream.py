@@ -8,7 +8,7 @@ from .adapter import EVENTS_FIX, HitCount, Reading
 from .adapters import ADAPTERS
 from .page import Page, PageError
 from .pages.advice import advice_on
-from .pages.engines import EnginePage, split_engines
+from .pages.engines import EnginePage, join_names, split_engines
 from .pages.parser import parse_page
 from .pages.plausibility import Plausibility
 from .pages.readings import invalidate_hits, read_engine
@@ -69,9 +69,9 @@ class PageHistory:
                     _rule_out_events(reading)
                 elif join:
                     join(reading, self.restarts)
-                reading.dp_rank = "/".join(filter(None, (engine.name, reading.dp_rank)))
+                reading.dp_rank = join_names(engine.name, reading.dp_rank)
                 if (reading.model, reading.dp_rank) in sources:  # Two kinds of engine, and no label between them.
-                    reading.dp_rank = "/".join(filter(None, (reading.backend, reading.dp_rank)))
+                    reading.dp_rank = join_names(reading.backend, reading.dp_rank)
                 sources[reading.model, reading.dp_rank] = self._source(reading, now)
         # An engine that misses a page keeps its history, until so many others have been seen that it is the oldest.
         for key in list(self._engines)[:-MAX_CACHES]:

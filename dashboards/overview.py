@@ -216,14 +216,18 @@ def _times() -> list[Panel]:
     seconds, tokens = GRAPH.rate("kvcache_prefill_seconds_total"), GRAPH.rate("kvcache_prefill_tokens_total")
     # An engine counts a request's prefill along with its wait, but its first token perhaps for all ranks together.
     requests = GRAPH.rate(f"{_QUEUE}_count")
-    per_request = ratio(total(f"{seconds} and {requests}"), total(f"{requests} and {seconds}"))
+
+    def seconds_per(rate: str) -> str:
+        """Over the caches that report both."""
+        return ratio(total(f"{seconds} and {rate}"), total(f"{rate} and {seconds}"))
+
     return [
         graph(
             "Time to first token",
             "Is a slow first token due to misses, or to the queue? Prefill grows as the hit ratio falls or prompts "
             "lengthen, and the queue grows with load. Each line is the mean of the sources that report it.",
             SECONDS,
-            {"first token": GRAPH.mean(_FIRST_TOKEN), "queue": GRAPH.mean(_QUEUE), "prefill": per_request},
+            {"first token": GRAPH.mean(_FIRST_TOKEN), "queue": GRAPH.mean(_QUEUE), "prefill": seconds_per(requests)},
             empty=IDLE,
         ),
         graph(
@@ -238,7 +242,7 @@ def _times() -> list[Panel]:
             "How long does a request spend in prefill for every 1,000 tokens that missed? If this holds still while "
             "prefill grows, more tokens are missing. If it grows too, the engine itself has slowed.",
             SECONDS,
-            {"1,000 tokens": f"1000 * {ratio(total(f'{seconds} and {tokens}'), total(f'{tokens} and {seconds}'))}"},
+            {"1,000 tokens": f"1000 * {seconds_per(tokens)}"},
             empty=IDLE,
         ),
     ]

@@ -9,7 +9,7 @@ import msgspec
 from yarl import URL
 
 from ..collectors.diagnosis import Diagnosis, diagnose
-from ..collectors.page import PageError
+from ..collectors.page import Page, PageError
 from ..collectors.sidecar_page import is_sidecar, read_sidecar_page
 from ..collectors.snapshot import Snapshot
 from ..collectors.upstream import PageHistory, detect, parse
@@ -48,10 +48,10 @@ async def diagnose_url(url: URL, timeout: float, token_file: Path | None, ca_fil
     async with open_session() as session:
         try:
             async with asyncio.timeout(timeout):
-                client, body = await _find_page(
+                client, body, page = await _find_page(
                     session, [UpstreamClient(each, _MAX_SIZE, token_file, ca_file) for each in candidates]
                 )
-            if is_sidecar(parse_body(body)):
+            if is_sidecar(page):
                 return await _ask_sidecar(session, client, timeout) or _diagnoses(read_sidecar_page(body.text))
         except TimeoutError:
             raise ValueError(f"cannot read {without_secrets(url)}: it did not answer within {timeout:g}s") from None
@@ -65,17 +65,15 @@ async def diagnose_url(url: URL, timeout: float, token_file: Path | None, ca_fil
 
 async def _find_page(
     session: aiohttp.ClientSession, clients: list[UpstreamClient]
-) -> tuple[UpstreamClient, FetchedBody]:
+) -> tuple[UpstreamClient, FetchedBody, Page]:
     """The first of these that is a metrics page. If none is, the error is that of the likeliest one."""
     errors: list[Exception] = []
     for client in clients:
         try:
             body = await client.get(session, client.url)
-            parse_body(body)
+            return client, body, parse_body(body)
         except (FetchError, PageError) as error:
             errors.append(error)
-        else:
-            return client, body
     raise errors[_PAGES.index("metrics") if len(errors) > 1 else 0]
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ...reports.tiers import HitTier
-from ..adapter import Reading, histogram, summary
+from ..adapter import Reading, histogram, hits_by_tier, summary
 from ..page import Page
 
 PREFILLED, REALTIME = "sglang_prefill_effective_tokens_total", "sglang_realtime_tokens_total"
@@ -26,7 +26,7 @@ _LATE_COUNTER = "SGLang writes its counter of cached tokens with the first hit, 
 def read_scheduler(reading: Reading, page: Page) -> None:
     """What one rank's scheduler counts."""
     reading.absent["prefix_hits"] = ("no_traffic", None)
-    reading.evidence.hand_off_is_mixed = page.label_values("engine_type") == ["decode"]
+    reading.evidence.hand_off_is_mixed = _is_decode_node(page)
     with reading.reading_of("prefix_hits", page):
         if modes := page.totals(PREFILLED, "mode"):
             hits = {mode.removesuffix("_hit"): tokens for mode, tokens in modes.items() if mode.endswith("_hit")}
@@ -45,8 +45,7 @@ def read_front_end(reading: Reading, page: Page, is_recent: bool) -> None:
     requests = _requests(page)
     reading.timing.first_token = summary(requests, FIRST_TOKEN)
     evidence = reading.evidence
-    # A decode node repeats the cached tokens that its prefill node has counted.
-    evidence.hand_off_is_mixed = page.label_values("engine_type") == ["decode"]
+    evidence.hand_off_is_mixed = _is_decode_node(page)
     evidence.has_hit = page.shows_any(HIT_RATE) or page.narrow(mode="prefill_cache").shows_any(REALTIME)
     if reading.withholds("prefix_hits"):
         return
@@ -77,13 +76,20 @@ def _requests(page: Page) -> Page:
 
 def _by_tier(page: Page, counts: dict[str, int]) -> dict[HitTier, int]:
     """Hits by our tiers, from hits by SGLang's names. Its ``total`` is not a sum, but the hits that have no tier."""
-    hits: dict[HitTier, int] = {"device": 0}
-    for name, tokens in counts.items():
-        tier: HitTier = "device" if name == "device" else "host" if name == "host" else "unknown"
-        if name.startswith("storage"):
-            backends = [name.partition("_")[2]] if "_" in name else page.label_values("storage_backend", *STORAGE)
-            tiers = {found for word, found in _STORAGE_TIERS.items() for each in backends if word in each.lower()}
-            tier = tiers.pop() if len(tiers) == len(backends) == 1 else "unknown"
-        if tokens or (tier == "host" and page.shows_any(HOST_CAPACITY)):
-            hits[tier] = hits.get(tier, 0) + tokens
-    return hits
+    tiers: dict[str, HitTier] = {"device": "device", "host": "host"}
+    tiers |= {name: _storage_tier(page, name) for name in counts if name.startswith("storage")}
+    known = ("device", "host") if page.shows_any(HOST_CAPACITY) else ("device",)
+    # The device's series appears only with its first hit.
+    by_tier = hits_by_tier({"device": 0, **counts}, tiers)
+    return {tier: hits for tier, hits in by_tier.items() if hits or tier in known}
+
+
+def _storage_tier(page: Page, name: str) -> HitTier:
+    backends = [name.partition("_")[2]] if "_" in name else page.label_values("storage_backend", *STORAGE)
+    tiers = {tier for word, tier in _STORAGE_TIERS.items() for each in backends if word in each.lower()}
+    return tiers.pop() if len(tiers) == len(backends) == 1 else "unknown"
+
+
+def _is_decode_node(page: Page) -> bool:
+    """Such a node repeats the cached tokens that its prefill node has counted."""
+    return page.label_values("engine_type") == ["decode"]

@@ -1,7 +1,7 @@
 """vLLM's hits, from whichever of its counters the release has."""
 
 from ...reports.tiers import HitTier
-from ..adapter import Reading
+from ..adapter import Reading, hits_by_tier
 from ..page import Page, whole
 from ._vllm_config import caches_prefixes, settings_of
 from ._vllm_tiers import HOST_PINNED, STORE_OPERATIONS, TIERING, has_own_tier
@@ -39,13 +39,10 @@ def read(reading: Reading, page: Page, is_router: bool) -> None:
     reading.evidence.prompt_tokens = page.count(PROMPT_TOKENS)
     reading.evidence.counts_lookups_once = page.has(HITS_BY_TIER)  # These releases count at admission.
     queries = page.count(QUERIES)
-    by_tier: dict[HitTier, int] = {}
-    for name, tokens in page.totals(HITS_BY_TIER, "source").items():
-        tier = TIER_OF_SOURCE.get(name, "unknown")
-        # Every tier's series starts at 0, whether or not there is such a tier.
-        if tokens or tier == "device" or (tier == "host" and page.has(HOST_PINNED)):
-            by_tier[tier] = by_tier.get(tier, 0) + tokens
-    reading.count_hits(HITS_BY_TIER, queries, by_tier)
+    # Every tier's series starts at 0, whether or not there is such a tier.
+    known = ("device", "host") if page.has(HOST_PINNED) else ("device",)
+    by_tier = hits_by_tier(page.totals(HITS_BY_TIER, "source"), TIER_OF_SOURCE)
+    reading.count_hits(HITS_BY_TIER, queries, {tier: hits for tier, hits in by_tier.items() if hits or tier in known})
     if (local := page.count(HITS)) is not None:
         # External queries are only the tokens that missed locally, so they are in QUERIES already.
         reading.count_hits(HITS, queries, {"device": local, "unknown": page.count(EXTERNAL_HITS) or None})

@@ -31,11 +31,11 @@ def read(page: Page) -> list[Reading]:
     with reading.reading_of("residency", page):
         _residency(reading, page)
     with reading.reading_of("prefix_hits", page):
+        first = _tier_of(page.label_values("backend", L1_BYTES, L1_FILL) or [""], L1_TIERS)
+        second = _tier_of(page.label_values("l2_name", L2_BYTES), L2_TIERS)
         names: dict[HitTier, list[str]] = {"unknown": [] if page.has(L1_HITS, L2_HITS) else [HITS]}
-        names.setdefault(_tier_of(page.label_values("backend", L1_BYTES, L1_FILL) or [""], L1_TIERS), []).append(
-            L1_HITS
-        )
-        names.setdefault(_tier_of(page.label_values("l2_name", L2_BYTES), L2_TIERS), []).append(L2_HITS)
+        names.setdefault(first, []).append(L1_HITS)
+        names.setdefault(second, []).append(L2_HITS)
         reading.count_hits(HITS, page.total(LOOKUPS), {tier: page.total(*each) for tier, each in names.items()})
     return [reading]
 

@@ -1,7 +1,17 @@
 """The adapter for TensorRT-LLM's ``/prometheus/metrics``. Its ``/metrics`` is JSON, and is emptied by being read."""
 
 from ...reports.tiers import HitTier
-from ..adapter import Adapter, Reading, difference, histogram, replicas, summary, with_whole_engine, without_rank
+from ..adapter import (
+    Adapter,
+    Reading,
+    difference,
+    histogram,
+    hits_by_tier,
+    replicas,
+    summary,
+    with_whole_engine,
+    without_rank,
+)
 from ..page import LabelRoles, Page, product, whole
 
 USAGE, HOST_USAGE = "trtllm_kv_cache_utilization", "trtllm_kv_cache_host_utilization"
@@ -67,11 +77,7 @@ def _requests(reading: Reading, page: Page) -> None:
 
 def _hits(reading: Reading, page: Page) -> None:
     prompts = page.count(PROMPT_TOKENS)
-    by_tier: dict[HitTier, int] = {}
-    for name, tokens in page.totals(BY_TIER, "cache_tier").items():
-        tier = TIER_OF_LEVEL.get(name, "unknown")
-        by_tier[tier] = by_tier.get(tier, 0) + tokens
-    reading.count_hits(BY_TIER, prompts, by_tier)
+    reading.count_hits(BY_TIER, prompts, hits_by_tier(page.totals(BY_TIER, "cache_tier"), TIER_OF_LEVEL))
     reading.count_hits(CACHED[0], prompts, {"unknown": page.count(*CACHED)})
     size, missed, reused = page.count(BLOCK_SIZE), page.count(MISSED), page.count(REUSED)
     if size and missed is not None and reused is not None:

@@ -30,6 +30,10 @@ class UpstreamCounts(NamedTuple):
     preemptions: int = 0
     unfinished: int = 0  # The requests that are running or waiting now.
 
+    @property
+    def misses(self) -> int:
+        return self.queries - self.hits
+
     def since(self, earlier: "UpstreamCounts") -> "UpstreamCounts":
         return UpstreamCounts(*(max(new - old, 0) for new, old in zip(self, earlier, strict=True)))
 
@@ -38,7 +42,7 @@ class UpstreamCounts(NamedTuple):
 
         A missed token is computed and then stored, unless it lies in its request's last, partial block.
         """
-        return self.queries - self.hits - self.finished * block_tokens - 2 * stored_tokens
+        return self.misses - self.finished * block_tokens - 2 * stored_tokens
 
 
 class Measured(NamedTuple):
@@ -88,7 +92,7 @@ class ForecastWindow:
         below = new.below_tokens - old.below_tokens
         # A tier that has yet to announce a removal may be dropping blocks silently, so it places none.
         placed = min(page.reloaded, below) if all(medium.has_removed for medium in tracker.lower.values()) else 0
-        preempted = self._recomputed_after_preemption(now, block_tokens)
+        preempted = self._recomputed_after_preemption(page, now.unfinished, block_tokens)
         # After a gap, the host has blocks that were never seen. Their reloads say nothing about those that it evicted.
         host = tracker.host
         reloaded_past_host = max(page.reloaded - below, 0) if host and host.contents.from_empty else 0
@@ -106,21 +110,20 @@ class ForecastWindow:
             gains["device", scale] = max(max(returned - reloaded, returned_past_host) - preempted, 0)
             gains["host", scale] = max(host_returns * host.entry_tokens - reloaded_past_host, 0) if host else 0
         # Events can be a moment ahead of the page, so a gain is capped at the misses.
-        misses = max(page.queries - page.hits, 0)
+        misses = max(page.misses, 0)
         return Measured(page.queries, page.hits, {each: min(gains[each], misses) for each in self.series & series})
 
-    def _recomputed_after_preemption(self, now: UpstreamCounts, block_tokens: int) -> float:
+    def _recomputed_after_preemption(self, page: UpstreamCounts, unfinished: int, block_tokens: int) -> float:
         """A resumed request stores its own blocks again, which look like evicted ones but were never looked up.
 
         Events do not mark them, so they are the stores that are left over when all others are accounted for.
         """
-        page = now.since(self.start)
         if not page.preemptions:
             return 0
         # A request's last token has no KV, and on average half a block more is never stored. An unfinished request is
         # allowed a whole block. That keeps the forecast from running ahead, which a counter could not take back.
-        unstored = page.finished * (block_tokens + 1) / 2 + (now.unfinished - self.start.unfinished) * block_tokens
-        expected = page.queries - page.hits + page.reloaded + page.generated - unstored
+        unstored = page.finished * (block_tokens + 1) / 2 + (unfinished - self.start.unfinished) * block_tokens
+        expected = page.misses + page.reloaded + page.generated - unstored
         mean_length = (page.queries + page.generated) / max(page.finished, 1)
         return min(max(self._stored_tokens - expected, 0), _MAX_RECOMPUTED * mean_length * page.preemptions)
 

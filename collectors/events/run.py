@@ -110,7 +110,7 @@ class PublisherRun:
 
         # Both a hit and a second copy are announced as a store. Only a hit shows on the page.
         if device.contents.has_doubtful_copies or tracker.undecided_stores:
-            more_stores_than_misses = device.contents.seen * device.entry_tokens > now.queries - now.hits
+            more_stores_than_misses = device.contents.seen * device.entry_tokens > now.misses
             look_like_hits = since.hits > 0 or (now.hits > 0 and more_stores_than_misses)
             # Where one kind of layer misses, the others compute their cached blocks again, so copies are common.
             tracker.decide_repeated_stores(are_hits=look_like_hits and tracker.is_one_list)

@@ -63,12 +63,12 @@ def _engines_at(name: str, page: Page, adapters: Sequence[Adapter]) -> Iterator[
         labels = [label for label in adapter.labels.engines if ("",) not in own.split(label)]
         parts = _named(own, labels, adapter.labels.tie_breakers)
         if len(parts) <= 1:
-            yield EnginePage(_join(name, *(inner for inner, _ in parts)), page, adapter, companions)
+            yield EnginePage(join_names(name, *(inner for inner, _ in parts)), page, adapter, companions)
             continue
         # A companion's series, and a start time, go with the engine whose labels they have.
         shared = dict(_named(page, labels, adapter.labels.tie_breakers))
         for inner, part in parts:
-            yield EnginePage(_join(name, inner), shared.get(inner, part), adapter, companions)
+            yield EnginePage(join_names(name, inner), shared.get(inner, part), adapter, companions)
 
 
 def _named(page: Page, labels: Sequence[str], tie_breakers: Sequence[str]) -> list[tuple[str, Page]]:
@@ -76,7 +76,7 @@ def _named(page: Page, labels: Sequence[str], tie_breakers: Sequence[str]) -> li
     for values, part in page.split(*labels).items():
         differing = [label for label in tie_breakers if len(part.label_values(label)) > 1]
         ties = part.split(*differing) if differing else {(): part}
-        named += [(_join(*tie, *values), each) for tie, each in ties.items()]
+        named += [(join_names(*tie, *values), each) for tie, each in ties.items()]
     return named
 
 
@@ -94,5 +94,5 @@ def split_models(page: Page, roles: LabelRoles) -> dict[str, Page]:
     return {model: pages[model] for model in sorted(pages)}
 
 
-def _join(*parts: str) -> str:
+def join_names(*parts: str | None) -> str:
     return "/".join(filter(None, parts))

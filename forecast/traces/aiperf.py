@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from . import text
-from .context import Arrival, Blocks, TraceContext
-from .id_rows import read_ids
-from .prefix_tree import PrefixTree
-from .records import Record
+from .shared import text
+from .shared.context import Arrival, Blocks, TraceContext
+from .shared.id_rows import read_ids
+from .shared.prefix_tree import PrefixTree
+from .shared.records import Record
 
 BLOCK_TOKENS = 512
 _EXAMPLE = '{"session_id": "a", "input_length": 700, "output_length": 50, "hash_ids": [0, 1]}'

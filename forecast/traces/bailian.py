@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from .context import Blocks, TraceContext
-from .id_rows import whole_prompt
-from .records import Record
+from .shared.context import Blocks, TraceContext
+from .shared.id_rows import whole_prompt
+from .shared.records import Record
 
 BLOCK_TOKENS = 16
 

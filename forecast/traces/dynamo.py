@@ -5,8 +5,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from .context import Arrival, Blocks, TraceContext
-from .records import BlockSize, Record, TokenCount
+from .shared.context import Arrival, Blocks, TraceContext
+from .shared.id_rows import ids_fit
+from .shared.records import BlockSize, Record, TokenCount
 
 _EXAMPLE = (
     '{"event_type": "request_end", "request": '
@@ -54,7 +55,7 @@ def read(records: Iterator[Record], context: TraceContext) -> Iterator[Blocks]:
             continue
         context.require_block_size(size := replay.trace_block_size, record)
         hashes, length = replay.input_sequence_hashes, replay.input_length
-        if not length // size <= len(hashes) <= -(-length // size):
+        if not ids_fit(length, len(hashes), size):
             raise record.error(f"{length} tokens do not make {len(hashes)} blocks of {size}. Remove this record")
         if request.request_received_ms is None:
             context.note("A request without request_received_ms keeps its place in the file", record)

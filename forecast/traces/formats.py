@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from . import aiperf, bailian, dynamo, mooncake, openai, sharegpt, weka
-from .context import Blocks, TraceContext
-from .records import Record, read_records
+from .shared.context import Blocks, TraceContext
+from .shared.records import Record, read_records
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".json.gz", ".jsonl.gz", ".ndjson.gz")
 # A log may begin with records that are not requests.

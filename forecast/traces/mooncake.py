@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from . import aiperf
-from .context import Blocks, TraceContext
-from .id_rows import whole_prompt
-from .records import Record, read_records
+from .shared.context import Blocks, TraceContext
+from .shared.id_rows import whole_prompt
+from .shared.records import Record, read_records
 
 BLOCK_TOKENS = 512
 

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from .chat import ChatRequest
-from .context import Blocks, TraceContext
-from .records import Record
-from .text import LoggedPrompt, text_blocks
+from .shared.chat import ChatRequest
+from .shared.context import Blocks, TraceContext
+from .shared.records import Record
+from .shared.text import LoggedPrompt, text_blocks
 
 _EXAMPLE = '{"messages": [{"role": "user", "content": "Hello"}]} or {"prompt": "Hello"}'
 # Where batch files, proxies, AIPerf and Dynamo put a request's body.

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from .chat import ChatRequest
-from .context import Blocks, TraceContext
-from .records import Record
-from .text import LoggedPrompt, text_blocks
+from .shared.chat import ChatRequest
+from .shared.context import Blocks, TraceContext
+from .shared.records import Record
+from .shared.text import LoggedPrompt, text_blocks
 
 _EXAMPLE = '{"conversations": [{"from": "human", "value": "Hello"}, {"from": "gpt", "value": "Hi"}]}'
 _ROLES = {

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from .context import Arrival, Blocks, TraceContext
-from .records import BlockSize, Record, TokenCount
+from .shared.context import Arrival, Blocks, TraceContext
+from .shared.records import BlockSize, Record, TokenCount
 
 _EXAMPLE = '{"block_size": 64, "requests": [{"t": 0.0, "in": 130, "hash_ids": [1, 2]}]}'
 

@@ -7,8 +7,8 @@ from collections import OrderedDict
 from itertools import chain
 
 from kvgauge.forecast.curve import hit_curve
-from kvgauge.forecast.traces.context import TraceContext
 from kvgauge.forecast.traces.formats import read_requests
+from kvgauge.forecast.traces.shared.context import TraceContext
 
 TEMPLATE = (
     "{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}"

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from kvgauge.forecast.traces import records
+from kvgauge.forecast.traces.shared import records
 
 OBJECTS = [{"n": number, "text": '}]"\\\u2028é' * number, "list": [{"x": 1.5e3}] * number} for number in range(12)]
 LINES = [json.dumps(each, ensure_ascii=False) for each in OBJECTS]

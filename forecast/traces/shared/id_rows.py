@@ -27,8 +27,8 @@ def read_ids(record: Record, context: TraceContext, default_block_tokens: int) -
     if row.block_size:
         context.require_block_size(row.block_size, record)
     length, blocks, size = row.input_length, len(row.hash_ids), context.block_size(default_block_tokens)
-    if not _fits(length, blocks, size):
-        fitting = [2**power for power in range(16) if _fits(length, blocks, 2**power)]
+    if not ids_fit(length, blocks, size):
+        fitting = [2**power for power in range(16) if ids_fit(length, blocks, 2**power)]
         hint = f" ({fitting[0]} would fit this row)" if len(fitting) == 1 else ""
         raise record.error(
             f"{length} tokens do not make {blocks} blocks of {size}; give the trace's own with --block-tokens{hint}"
@@ -42,6 +42,6 @@ def whole_prompt(record: Record, context: TraceContext, default_block_tokens: in
     return context.tree.keys(ids), length
 
 
-def _fits(length: int, blocks: int, size: int) -> bool:
+def ids_fit(length: int, blocks: int, size: int) -> bool:
     """The last, partial block may have an id or not."""
     return length // size <= blocks <= -(-length // size)

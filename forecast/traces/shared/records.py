@@ -11,7 +11,7 @@ from typing import Annotated, Any, NamedTuple, TextIO, TypeVar
 
 import msgspec
 
-from ...common.files import open_text
+from ....common.files import open_text
 
 _CHUNK = 2**18
 _MAX_RECORD = 2**30
