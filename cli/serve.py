@@ -132,6 +132,11 @@ _PEER = _named("endpoint", _peer)
     metavar="COUNT",
     help="The most blocks to track over all upstreams, at up to 200 bytes each. Past it, a sample is tracked.",
 )
+@flag(
+    "--events.inspect-tokens",
+    is_flag=True,
+    help="Fingerprint the token ids in KV events, to find prompts whose beginning changes. No token id is kept.",
+)
 @flag("--collector.layers/--no-collector.layers", default=True, show_default="on", help="Export each layer's series.")
 @flag("--collector.nvml/--no-collector.nvml", default=True, show_default="on", help="Export GPU readings.")
 @flag(

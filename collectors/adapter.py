@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..reports import (
     CacheResidencyReport,
     ForecastReport,
+    MissReport,
     PrefixCacheReport,
     RemoteReport,
     Report,
@@ -26,6 +27,8 @@ from .snapshot import MisleadingFigure
 
 _UNSUPPORTED: tuple[Reason, None] = ("unsupported", None)
 
+# The signals that an upstream without a prefix cache cannot have.
+NEED_PREFIX_CACHE = ("prefix_hits", "forecast", "miss_causes")
 EVENTS_FIX = (
     "It comes from KV events: give the upstream --kv-events-config with the endpoint tcp://127.0.0.1:5557, "
     "and kvgauge serve --events.bind for it."
@@ -83,6 +86,7 @@ class Reading:
     tiers: dict[Tier, TierReport] = field(default_factory=dict)
     prefix_cache: PrefixCacheReport = field(default_factory=PrefixCacheReport)
     forecast: ForecastReport | None = None
+    misses: MissReport | None = None
     timing: TimingReport = field(default_factory=TimingReport)
     remote: RemoteReport = field(default_factory=RemoteReport)
     evidence: Evidence = field(default_factory=Evidence)

@@ -15,12 +15,14 @@ class Finding(Struct):
     """What one source shows for one signal.
 
     ``value`` is the signal's headline number, if it has one. ``text`` describes the signal, or says why it is absent.
+    ``details`` are further sentences, each shown on a line of its own.
     """
 
     value: float | None
     text: str
     reason: Reason | None = None
     fix: str | None = None
+    details: list[str] = []
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,6 +21,7 @@ class UpstreamSettings:
     events_bind: Sequence[tuple[str, str]]
     events_replay: Sequence[tuple[str, str]]
     events_max_blocks: int
+    events_inspect_tokens: bool
 
     def check(self) -> None:
         """Raises ``ValueError`` if a flag names an upstream that does not exist, or names one twice."""

@@ -32,6 +32,7 @@ FORMAT_SIGNALS: dict[str, Sequence[str]] = {
     ],
     "prefix_hits": ["prefix_cache.query_tokens", "prefix_cache.hit_tokens.*"],
     "forecast": ["forecast.query_tokens", "forecast.hit_tokens.*"],
+    "miss_causes": ["misses.query_tokens", "misses.tokens.*"],
     "gpu": ["gpus.*.memory_*_bytes", "gpus.*.utilization_ratio"],
 }
 

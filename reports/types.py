@@ -23,7 +23,11 @@ Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 Scale = Literal["0.25", "0.5", "1", "2", "4", "8"]
 # The upper bounds, in seconds, of the buckets of block lifetimes.
 LifetimeBound = Literal["1", "5", "15", "60", "300", "900", "3600", "14400", "86400"]
-SignalName = Literal["usage", "capacity", "residency", "prefix_hits", "forecast", "gpu"]
+# The upper bounds, in tokens, of the buckets of positions in a prompt.
+PositionBound = Literal["16", "32", "64", "128", "256", "512", "1024", "2048", "4096", "8192", "16384", "65536"]
+# A missed token takes the first of these that fits.
+MissCause = Literal["bypassed", "other_replica", "evicted", "cleared", "changed_prefix", "first_seen"]
+SignalName = Literal["usage", "capacity", "residency", "prefix_hits", "forecast", "miss_causes", "gpu"]
 Reason = Literal[
     "not_reported",
     "unsupported",
@@ -198,6 +202,22 @@ class ForecastReport(_Part, kw_only=True):
     actual_hit_tokens: Count | None = None
 
 
+class PositionHistogram(HistogramOf[PositionBound, Count], kw_only=True):
+    """How many of ``count`` positions in a prompt were at most each bound, and their sum."""
+
+
+class MissReport(_Part, kw_only=True):
+    """The prompt tokens that missed, by cause, and the tokens looked up meanwhile.
+
+    A cause that the sender cannot measure is left out. ``duplicate_blocks`` are on another replica's device too.
+    """
+
+    query_tokens: Count | None = None
+    tokens: dict[MissCause, Count] | None = None
+    changed_prefix_positions: PositionHistogram | None = None
+    duplicate_blocks: Count | None = None
+
+
 class GpuReport(_Part, kw_only=True):
     """NVML's readings of one card or MIG device."""
 
@@ -227,4 +247,5 @@ class Report(_Part, kw_only=True):
     gpus: dict[Name, GpuReport] | None = None
     timing: TimingReport | None = None
     remote: RemoteReport | None = None
+    misses: MissReport | None = None
     absent: dict[SignalName, Reason] | None = None

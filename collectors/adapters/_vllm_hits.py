@@ -1,7 +1,7 @@
 """vLLM's hits, from whichever of its counters the release has."""
 
 from ...reports.tiers import HitTier
-from ..adapter import Reading, hits_by_tier
+from ..adapter import NEED_PREFIX_CACHE, Reading, hits_by_tier
 from ..page import Page, whole
 from ._vllm_config import caches_prefixes, settings_of
 from ._vllm_tiers import HOST_PINNED, STORE_OPERATIONS, TIERING, has_own_tier
@@ -29,7 +29,7 @@ def read(reading: Reading, page: Page, is_router: bool) -> None:
     if not caches_prefixes(page) or page.value(V0_HIT_RATE) == -1:
         reading.prefix_cache.backend = "none"
         off = "Start vLLM with --enable-prefix-caching."
-        reading.absent["prefix_hits"] = reading.absent["forecast"] = ("disabled", off)
+        reading.absent |= dict.fromkeys(NEED_PREFIX_CACHE, ("disabled", off))
         # A connector, such as LMCache, is then asked for every token. Without one its counters stay at 0.
         if not reading.evidence.hand_off_tier:
             queries = page.count(EXTERNAL_QUERIES) or None

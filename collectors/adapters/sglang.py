@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from ..adapter import EVENTS_FIX, Adapter, Extra, Reading, replicas, with_whole_engine, without_rank
+from ..adapter import EVENTS_FIX, NEED_PREFIX_CACHE, Adapter, Extra, Reading, replicas, with_whole_engine, without_rank
 from ..page import LabelRoles, Page, share, whole
 from . import _sglang_requests
 from ._sglang_info import ServerInfo, prefix_cache_backend
@@ -88,6 +88,7 @@ def _pools(reading: Reading, page: Page, loads: Loads | None) -> None:
         "capacity": ("unsupported", "SGLang exports it from 0.5.9."),
         "residency": ("disabled", EVENTS_FIX) if page.has(*USAGES) else ("no_traffic", None),
         "forecast": ("disabled", EVENTS_FIX),
+        "miss_causes": ("disabled", EVENTS_FIX),
     }
     reading.schedule.active_seqs, reading.schedule.waiting_seqs = page.count(RUNNING), page.count(WAITING)
     with reading.reading_of("capacity", page):
@@ -181,7 +182,7 @@ def _flags(reading: Reading, page: Page, info: ServerInfo | None) -> None:
     if reading.prefix_cache.backend in ("none", "chunk", "swa_chunk"):
         reading.hit_counts = []
         off = "Start SGLang without --disable-radix-cache."
-        reading.absent["prefix_hits"] = reading.absent["forecast"] = ("disabled", off)
+        reading.absent |= dict.fromkeys(NEED_PREFIX_CACHE, ("disabled", off))
     if (policy := info.radix_eviction_policy or "lru").lower() != "lru":
         reading.not_lru = f"SGLang's --radix-eviction-policy is {policy[:64]}, and the forecast holds only for lru."
     if info.hicache_host_memory_mode == "buffer_only":  # The host pool is then staging space, and caches nothing.

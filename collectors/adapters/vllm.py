@@ -41,6 +41,7 @@ def read(page: Page) -> list[Reading]:
             "capacity": ("not_reported", "It comes from the labels of vllm:cache_config_info, which this page lacks."),
             "residency": ("disabled", EVENTS_FIX),
             "forecast": ("disabled", EVENTS_FIX),
+            "miss_causes": ("disabled", EVENTS_FIX),
         }
         schedule = reading.schedule
         with reading.reading_of("usage", part):

@@ -68,7 +68,7 @@ _OTHER_ROWS = (
 # fmt: on
 
 # The page lists families in this order of their paths, and then as they are declared.
-_PAGE_ORDER = ("schedule.*", "tiers.*_ratio", "tiers.*", "prefix_cache.*", "forecast.*", "*")
+_PAGE_ORDER = ("schedule.*", "tiers.*_ratio", "tiers.*", "prefix_cache.*", "forecast.*", "misses.*", "*")
 
 
 def _place_on_page(declared: Row) -> int:

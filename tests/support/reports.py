@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from msgspec import inspect
 
 from kvgauge.reports import CacheLayerResidencyStats, Report
-from kvgauge.reports.types import LifetimeBound
+from kvgauge.reports.types import LifetimeBound, PositionBound
 
 AWKWARD_NAMES = [
     'say "hi"',
@@ -47,6 +47,9 @@ def full_report(source="worker-0", layers=2, start=1):
     for tier in report["tiers"].values():
         tier["block_lifetimes"]["buckets"] = {bound: next(numbers) for bound in get_args(LifetimeBound)}
         tier["block_lifetimes"]["count"] = next(numbers)
+    positions = report["misses"]["changed_prefix_positions"]
+    positions["buckets"] = {bound: next(numbers) for bound in get_args(PositionBound)}
+    positions["count"] = next(numbers)
     report["prefix_cache"]["backend"] = "radix"
     names = {"source": source, "model": "smollm2", "dp_rank": "0", "backend": "my-engine", "version": "1.2"}
     return report | names | {"absent": None, "final": False}

@@ -1,0 +1,81 @@
+"""The miss causes signal: why prompt tokens were computed instead of served from the cache."""
+
+from collections.abc import Iterator
+
+from ...reports.types import MissCause, Report
+from ..figures import buckets_of, value, values
+from ..rows import histogram_row, row
+from ..signal import Finding, Signal
+from ..wording import percent
+
+# fmt: off
+_ROWS = (
+    row("kvcache_miss_query_tokens_total", "Prompt tokens looked up while the causes of misses were tracked.",
+        "misses.query_tokens"),
+    row("kvcache_miss_tokens_total", "Prompt tokens that missed, by cause.", "misses.tokens.*", "cause"),
+    histogram_row("kvcache_changed_prefix_position_tokens", "How far into the prompt a changed_prefix miss began.",
+        "misses.changed_prefix_positions"),
+    row("kvcache_duplicate_blocks", "Distinct blocks on this device that another replica's device holds too.",
+        "misses.duplicate_blocks"),
+)
+# fmt: on
+
+# What happened to the tokens of each cause, and the remedy.
+_EXPLANATIONS: dict[MissCause, str] = {
+    "bypassed": "were in calls that could not use the cache: the engine's log says why",
+    "other_replica": "were cached on another replica: prefix-aware routing could win back up to that",
+    "evicted": "had been evicted: more cache memory, or a host or shared tier, could win back up to that",
+    "cleared": "were lost to a reset, a restart or a replica that left: slower rollouts or a shared tier would help",
+    "changed_prefix": "followed a change earlier in the prompt{where}: move what changes to the prompt's end",
+    "first_seen": "were seen for the first time, which no cache can help",
+}
+
+
+def _describe(report: Report) -> Finding:
+    queries, missed = value(report, "misses.query_tokens"), values(report, "misses.tokens.*")
+    if not queries:
+        return Finding(None, "no prompt has been looked up since tracking began")
+    # The causes that have a remedy come first, the largest at the top.
+    ranked = sorted(
+        (cause for cause in _EXPLANATIONS if missed.get(cause)),
+        key=lambda cause: (cause == "first_seen", -missed[cause]),
+    )
+    where = _usual_position(report)
+    details = [
+        f"{percent(missed[cause] / queries)} of prompt tokens {_EXPLANATIONS[cause].format(where=where)}."
+        for cause in ranked
+    ]
+    share = sum(missed.values()) / queries
+    return Finding(share, f"{percent(share)} of the {queries:,.0f} prompt tokens tracked missed.", details=details)
+
+
+def _usual_position(report: Report) -> str:
+    """The bucket that holds the median position of a change, in words."""
+    positions = report.misses.changed_prefix_positions if report.misses else None
+    if positions is None or not positions.count or not (buckets := buckets_of(positions)):
+        return ""
+    median = next(place for place, (_, count) in enumerate(buckets) if 2 * count >= positions.count)
+    if median == len(buckets) - 1:
+        return f", typically after token {buckets[-2][0]:,.0f}" if median else ""
+    if median == 0:
+        return f", typically within its first {buckets[0][0]:,.0f} tokens"
+    return f", typically between tokens {buckets[median - 1][0]:,.0f} and {buckets[median][0]:,.0f}"
+
+
+def _contradictions(report: Report) -> Iterator[str]:
+    queries = value(report, "misses.query_tokens")
+    if queries is not None and sum(values(report, "misses.tokens.*").values()) > queries:
+        yield "It counts more missed tokens than were looked up. Count each one once, under the first cause that fits."
+    if report.misses and (positions := report.misses.changed_prefix_positions) and not buckets_of(positions):
+        yield "The changed_prefix_positions are left out: they need count, sum and cumulative buckets."
+
+
+SIGNAL = Signal(
+    name="miss_causes",
+    title="Miss causes",
+    paths=[["misses.query_tokens"], ["misses.tokens.*"]],
+    rows=_ROWS,
+    describe=_describe,
+    contradictions=_contradictions,
+    position=5,
+)
