@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from ..collectors.diagnosis import Diagnosis
+from ..collectors.diagnosis import Diagnosis, ModelMisses
 from ..collectors.signals import SIGNALS
 from .options import FILE, POSITIVE_DURATION, flag
 
@@ -55,10 +55,13 @@ def doctor(
         raise click.ClickException(message[0].lower() + message[1:]) from None
 
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode({"sources": found})))
+        click.echo(msgspec.json.format(msgspec.json.encode(found)))
     else:
-        click.echo("\n\n".join(map(_describe, found)) or "This sidecar has no source yet.")
-    if unmet := _unmet(found, require):
+        click.echo(
+            "\n\n".join([*map(_describe, found.sources), *map(_describe_model, found.models)])
+            or "This sidecar has no source yet."
+        )
+    if unmet := _unmet(found.sources, require):
         raise click.ClickException(f"required, but absent: {'; '.join(unmet)}")
 
 
@@ -91,6 +94,7 @@ def _describe(found: Diagnosis) -> str:
             lines.append(_row(signal, f"absent ({finding.reason}). {finding.text}", "yellow"))
         else:
             lines.append(_row(signal, finding.text, "green"))
+        lines += [_row("", detail) for detail in finding.details]
         if finding.fix:
             lines.append(_row("", finding.fix))
     for figure in found.misleading:
@@ -98,6 +102,13 @@ def _describe(found: Diagnosis) -> str:
         lines.append(_row("misleading", f"{figure.metric} says {figure.shown:.4g}; the true value is {true}.", "red"))
         lines.append(_row("", figure.why))
     return "\n".join(lines + [_row("warning", warning, "red") for warning in found.warnings])
+
+
+def _describe_model(found: ModelMisses) -> str:
+    name = f"model {found.model}" if found.model else "all sources"
+    title = click.style(_plain(f"{name}: {found.replicas} of {found.all_replicas} replicas together"), bold=True)
+    details = [_row("", detail) for detail in found.finding.details]
+    return "\n".join([title, _row("miss_causes", found.finding.text, "green"), *details])
 
 
 def _row(name: str, text: str, colour: str | None = None) -> str:

@@ -94,6 +94,9 @@ class Reading:
     hit_counts: list[HitCount] = field(default_factory=list)
     # Each tier's size in the blocks that KV events count.
     capacity_blocks: dict[Tier, int] = field(default_factory=dict)
+    # The tokens in one of the device's blocks, and how they are hashed. Replicas that differ here share no hash.
+    block_tokens: int | None = None
+    hash_algorithm: str | None = None
     # Tokens that were generated, and requests that have ended. The forecast needs them to account for every store.
     generated_tokens: int | None = None
     finished_requests: int | None = None
@@ -103,6 +106,8 @@ class Reading:
     forecast_caveat: str | None = None
     # Whether the model has a sliding window. The upstream may cache its whole context all the same.
     sliding_window: bool = False
+    # Whether the device has a pool for each kind of layer.
+    several_pools: bool = False
     # Whether a lower tier is another project's, whose KV events may leave out removals.
     third_party_cache: bool = False
     # Why a signal would be absent, and the fix. Any other that is absent is "unsupported".

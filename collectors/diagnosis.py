@@ -5,6 +5,7 @@ from msgspec import Struct
 from ..reports import Report
 from .signal import Finding
 from .signals import SIGNALS
+from .signals.miss_causes import added_up
 from .snapshot import MisleadingFigure, Snapshot, Source
 from .wording import REASONS
 
@@ -22,6 +23,30 @@ class Diagnosis(Struct):
     signals: dict[str, Finding]
     misleading: tuple[MisleadingFigure, ...]
     warnings: tuple[str, ...]
+
+
+class ModelMisses(Struct):
+    """The miss causes of a model, summed over the ``replicas`` that have them, out of ``all_replicas``."""
+
+    model: str | None
+    replicas: int
+    all_replicas: int
+    finding: Finding
+
+
+def misses_by_model(snapshot: Snapshot) -> list[ModelMisses]:
+    """The sums for each model of which several replicas have their miss causes."""
+    signal = SIGNALS["miss_causes"]
+    by_model: dict[str | None, list[Report]] = {}
+    for source in snapshot.sources:
+        if signal.name in source.signals:
+            by_model.setdefault(source.report.model, []).append(source.report)
+    found = []
+    for model, reports in by_model.items():
+        parts = [report.misses for report in reports if report.misses and signal.is_present(report)]
+        if len(parts) > 1:
+            found.append(ModelMisses(model, len(parts), len(reports), signal.describe(Report(misses=added_up(parts)))))
+    return found
 
 
 def diagnose(snapshot: Snapshot, source: Source) -> Diagnosis:

@@ -43,6 +43,9 @@ class EvictedBlocks:
     def __contains__(self, key: int) -> bool:
         return key in self._shards[key & _LAST_SHARD]
 
+    def __iter__(self) -> Iterator[int]:
+        return chain(*self._shards)
+
     def find(self, keys: Iterable[int]) -> list[int]:
         """How many of ``keys`` lie in each band."""
         found, shards = [0] * (_BEYOND + 1), self._shards

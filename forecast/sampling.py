@@ -3,7 +3,7 @@
 The rule has no seed, so every process picks the same blocks. A thinner sample is always a subset of a thicker one.
 """
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -17,6 +17,10 @@ _SPREAD = 0x9E3779B97F4A7C1
 _PRIME = 2**60 - 93
 
 _Value = TypeVar("_Value")
+
+
+def slices(keys: list[int]) -> Iterator[list[int]]:
+    return (keys[start : start + SLICE] for start in range(0, len(keys), SLICE))
 
 
 class HashSample:
@@ -33,6 +37,10 @@ class HashSample:
             return [key for each in hashes if (key := (each + salt) * _SPREAD & _KEY_MASK) < limit]
         except TypeError:
             return self.keys([each if type(each) is int else int.from_bytes(each) % _PRIME for each in hashes], salt)
+
+    def within(self, keys: Iterable[int]) -> list[int]:
+        """Those keys of a thicker sample that are in this one."""
+        return list(filter(self._limit.__gt__, keys))
 
     def thin(self, entries: dict[int, _Value]) -> Generator[None, None, dict[int, _Value]]:
         """Return the entries that are in this sample, in their order. It yields between slices of the work."""

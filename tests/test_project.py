@@ -45,7 +45,7 @@ LAYERS = {
         "sidecar_page upstream",
     ],
     "exporter": ["logs settings http", "sources", "routes", "app doctor"],
-    "forecast": ["lru_stack model_size sampling traces", "curve evictions"],
+    "forecast": ["lru_stack model_size recent sampling traces", "changed_prefix curve evictions"],
 }
 # Libraries that only some of the code may import, since each takes time or memory to load.
 ONLY_IN = {

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ..page import Page
 
 CONFIG = "vllm_cache_config_info"
+_HASH_ALGORITHM = "prefix_caching_hash_algo"
 _SIZES = (
     *("block_size", "num_gpu_blocks", "num_cpu_blocks", "kv_cache_size_tokens", "sliding_window"),
     *("mamba_block_size", "cache_hit_alignment_tokens", "prefix_match_unit", "mamba_page_size_padded"),
@@ -23,10 +24,11 @@ class CacheSettings(NamedTuple):
     is_v1: bool
     is_hybrid: bool
     sliding_window: bool
+    hash_algorithm: str | None
 
 
 def settings_of(page: Page) -> CacheSettings:
-    labels = page.info(CONFIG, *_SIZES, "engine")
+    labels = page.info(CONFIG, *_SIZES, "engine", _HASH_ALGORITHM)
     block, blocks, swap_blocks, stated, window, recurrent_block, alignment, match, state_bytes = (
         size_in(labels, name) for name in _SIZES
     )
@@ -40,6 +42,7 @@ def settings_of(page: Page) -> CacheSettings:
         is_v1="engine" in labels,
         is_hybrid=bool(recurrent_block or state_bytes),
         sliding_window=window is not None,
+        hash_algorithm=labels.get(_HASH_ALGORITHM, "")[:64] or None,
     )
 
 

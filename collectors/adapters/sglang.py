@@ -94,7 +94,7 @@ def _pools(reading: Reading, page: Page, loads: Loads | None) -> None:
     with reading.reading_of("capacity", page):
         device.capacity_tokens = capacity = page.count(CAPACITY)
         if capacity and (page_size := page.count(PAGE_SIZE)):
-            reading.capacity_blocks["device"] = capacity // page_size
+            reading.capacity_blocks["device"], reading.block_tokens = capacity // page_size, page_size
         if gib := page.sum(POOL_GIB, over=RANKS):  # A kind of pool that does not measure itself reads 0.
             device.capacity_bytes = whole(gib * 2**30)
     with reading.reading_of("usage", page):
@@ -102,7 +102,7 @@ def _pools(reading: Reading, page: Page, loads: Loads | None) -> None:
     with reading.reading_of("residency", page):
         device.resident_ratio = _resident_share(page, page.count(CAPACITY))
     if page.shows_any(*POOLS["swa"], *POOLS["mamba"], *WINDOW_CAPACITIES, *OTHER_USAGES):
-        reading.not_lru = "A hybrid model's pools do not evict as one LRU list."
+        reading.several_pools = True
     if host_capacity := page.count(HOST_CAPACITY):
         host = reading.tier("host")
         host.capacity_tokens, host.resident_ratio = host_capacity, share(page.value(HOST_USED), host_capacity)

@@ -70,7 +70,8 @@ def read(page: Page) -> list[Reading]:
 
 def _capacity(reading: Reading, settings: CacheSettings, ranks: int) -> None:
     size, blocks, stated = settings.block_size, settings.blocks, settings.stated_tokens
-    reading.sliding_window = settings.sliding_window
+    reading.sliding_window, reading.block_tokens = settings.sliding_window, size
+    reading.hash_algorithm = settings.hash_algorithm
     if blocks and size:
         # Under data parallelism num_gpu_blocks is the sum over all ranks, unless the page shows it to be one rank's.
         counts_one_rank = settings.can_state_tokens and stated in (None, blocks * size)

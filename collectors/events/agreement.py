@@ -1,6 +1,6 @@
 """Checking a run's events against the counters on the upstream's page."""
 
-from .forecast_window import UpstreamCounts
+from .counts import UpstreamCounts
 from .tracker import Tracker
 
 # A page whose counters stand still while this share of the cache is stored is older than the events.

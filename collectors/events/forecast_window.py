@@ -6,43 +6,12 @@ from typing import NamedTuple
 
 from ...forecast.evictions import SCALES
 from ...reports.tiers import Tier
-from .returns import EventTotals
+from .counts import UpstreamCounts
+from .totals import EventTotals
 from .tracker import Tracker
 
 # One series of the forecast: the tier that is made larger, and by how many times.
 Series = tuple[Tier, int]
-
-# A window ends after this many cache-fuls of stores. Its balance of tokens is slightly off for some kinds of request,
-# and over a longer time that could outweigh the preemptions that the balance is there to measure.
-_LONGEST = 32
-# A preempted request is taken to recompute at most this many times the mean length of a request.
-_MAX_RECOMPUTED = 2
-
-
-class UpstreamCounts(NamedTuple):
-    """Counters from the upstream's page. ``reloaded`` is the hit tokens that did not come from the device."""
-
-    queries: int = 0
-    hits: int = 0
-    reloaded: int = 0
-    generated: int = 0
-    finished: int = 0
-    preemptions: int = 0
-    unfinished: int = 0  # The requests that are running or waiting now.
-
-    @property
-    def misses(self) -> int:
-        return self.queries - self.hits
-
-    def since(self, earlier: "UpstreamCounts") -> "UpstreamCounts":
-        return UpstreamCounts(*(max(new - old, 0) for new, old in zip(self, earlier, strict=True)))
-
-    def unexplained_misses(self, stored_tokens: int, block_tokens: int) -> int:
-        """By how many tokens the misses exceed what the stores could explain, with a wide margin.
-
-        A missed token is computed and then stored, unless it lies in its request's last, partial block.
-        """
-        return self.misses - self.finished * block_tokens - 2 * stored_tokens
 
 
 class Measured(NamedTuple):
@@ -74,7 +43,7 @@ class ForecastWindow:
         return tracker.totals is self._totals
 
     def is_long(self, tracker: Tracker) -> bool:
-        return self._stored_tokens >= _LONGEST * tracker.device.size_in_tokens > 0
+        return tracker.is_long_stretch(self._stored_tokens)
 
     @property
     def _stored_tokens(self) -> int:
@@ -92,7 +61,8 @@ class ForecastWindow:
         below = new.below_tokens - old.below_tokens
         # A tier that has yet to announce a removal may be dropping blocks silently, so it places none.
         placed = min(page.reloaded, below) if all(medium.has_removed for medium in tracker.lower.values()) else 0
-        preempted = self._recomputed_after_preemption(page, now.unfinished, block_tokens)
+        more_unfinished = now.unfinished - self.start.unfinished
+        preempted = page.recomputed_after_preemption(self._stored_tokens, more_unfinished, block_tokens)
         # After a gap, the host has blocks that were never seen. Their reloads say nothing about those that it evicted.
         host = tracker.host
         reloaded_past_host = max(page.reloaded - below, 0) if host and host.contents.from_empty else 0
@@ -112,20 +82,6 @@ class ForecastWindow:
         # Events can be a moment ahead of the page, so a gain is capped at the misses.
         misses = max(page.misses, 0)
         return Measured(page.queries, page.hits, {each: min(gains[each], misses) for each in self.series & series})
-
-    def _recomputed_after_preemption(self, page: UpstreamCounts, unfinished: int, block_tokens: int) -> float:
-        """A resumed request stores its own blocks again, which look like evicted ones but were never looked up.
-
-        Events do not mark them, so they are the stores that are left over when all others are accounted for.
-        """
-        if not page.preemptions:
-            return 0
-        # A request's last token has no KV, and on average half a block more is never stored. An unfinished request is
-        # allowed a whole block. That keeps the forecast from running ahead, which a counter could not take back.
-        unstored = page.finished * (block_tokens + 1) / 2 + (unfinished - self.start.unfinished) * block_tokens
-        expected = page.misses + page.reloaded + page.generated - unstored
-        mean_length = (page.queries + page.generated) / max(page.finished, 1)
-        return min(max(self._stored_tokens - expected, 0), _MAX_RECOMPUTED * mean_length * page.preemptions)
 
 
 def _by_scale(new: list[int], old: list[int]) -> list[int]:

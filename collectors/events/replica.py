@@ -3,9 +3,12 @@
 from ...reports.tiers import Tier
 from ...reports.types import Reason
 from ..adapter import Reading
+from .counts import UpstreamCounts
 from .forecast_counters import ForecastCounters
-from .forecast_window import UpstreamCounts
 from .medium import StatedSize
+from .misses.account import MissAccount
+from .misses.comparison import Comparison
+from .misses.member import Member
 from .residency import add_residency, hides_removals, tier_counters
 from .run import PublisherRun
 from .tier_counters import TierCounters
@@ -23,6 +26,10 @@ _SILENT = (
 )
 _WAIT = "It returns once the cache has turned over or been cleared."
 _PAUSED = "The forecast stands still until the evictions since the gap in KV events are enough for its largest scale."
+_NO_BALANCE = (
+    "The page does not count generated tokens and finished requests, so what preempted requests compute again is only "
+    "roughly known. The forecast and the evicted misses are likely low."
+)
 _QUEUED = "Requests queued while the forecast was tracking, so it is likely low."
 
 
@@ -32,12 +39,14 @@ class Replica:
     Only exported counters outlive a run. Everything else belongs to ``run``, which a restart replaces.
     """
 
-    def __init__(self, max_blocks: int) -> None:
+    def __init__(self, source: str, max_blocks: int, comparison: Comparison) -> None:
         self.faults = StreamFaults()
-        self.run = PublisherRun(max_blocks, self.faults)
+        self.member = Member(source, comparison, lambda: self.run)
+        self.run: PublisherRun = PublisherRun(max_blocks, self.faults, self.member)
         self.connected = False
         self.can_replay = False
         self._earlier_counters: dict[Tier, TierCounters] = {}
+        self._misses = MissAccount(self.member, comparison)
         self._forecast = ForecastCounters()
         self._forecast_sizes: dict[Tier, int] = {}
         self._can_forecast = False
@@ -52,7 +61,8 @@ class Replica:
 
     @property
     def needs_page(self) -> bool:
-        return self._can_forecast and self.run.wants_page(self._forecast.required)
+        forecast_waits = self._can_forecast and self.run.wants_page(self._forecast.required)
+        return forecast_waits or self._misses.wants_page(self.run)
 
     def restart(self) -> None:
         """The events show that the upstream has restarted."""
@@ -67,10 +77,10 @@ class Replica:
         had_disk = restarted and "disk" in self._earlier_counters
         counted_until = old.counted_until if old.next_sequence is None else old.last_batch_time
         disk_starts_empty = old.tracker.disk_starts_empty and not had_disk
-        self.run = PublisherRun(old.tracker.max_blocks, self.faults, counted_until, disk_starts_empty)
+        self.run = PublisherRun(old.tracker.max_blocks, self.faults, self.member, counted_until, disk_starts_empty)
 
     def join(self, reading: Reading, restarts: int) -> None:
-        """Add residency and the forecast to ``reading``. ``restarts`` is how many restarts the pages have shown."""
+        """Add what the events show to ``reading``. ``restarts`` is how many restarts the pages have shown."""
         counts = _counts(reading)
         self._notice_restart(restarts, reading.prefix_cache.query_tokens)
         run = self.run
@@ -85,6 +95,10 @@ class Replica:
             for tier, counters in tier_counters(run.tracker, self._earlier_counters).items():
                 counters.write_to(reading.tier(tier))
             add_residency(reading, run.tracker)
+
+        self._misses.join(reading, counts, run, reading.absent["residency"])
+        if reading.schedule.preemptions and None in (reading.generated_tokens, reading.finished_requests):
+            reading.warnings.append(_NO_BALANCE)
 
         self._can_forecast = False
         if reading.prefix_cache.backend == "none":  # Prefix caching is off, and the adapter has said so.
@@ -104,6 +118,7 @@ class Replica:
             if not self._restart_awaits_page:  # An upstream that comes back idle sends no batch.
                 self.start_over(restarted=True)
             self.run.start_from_zero()
+            self._misses.start_from_zero(self.run)
             self._restart_awaits_page = False
         elif queries != self._page_queries:  # It was back, and past its old counts, between two pages.
             self._restart_awaits_page = False
@@ -132,6 +147,8 @@ class Replica:
             return f"The cache is of the kind {tracker.kind}, which does not evict as one LRU list."
         if reading.sliding_window and tracker.kind is None:
             return "The model has a sliding window, so its cache does not evict as one LRU list."
+        if reading.several_pools:
+            return "A hybrid model's pools do not evict as one LRU list."
         return reading.not_lru
 
     def _add_forecast(self, reading: Reading, counts: UpstreamCounts) -> None:
@@ -173,7 +190,7 @@ def _counts(reading: Reading) -> UpstreamCounts | None:
     if queries is None or by_tier is None:
         return None
     hits = sum(by_tier.values())
-    # These only correct the forecast for preemptions. A missing one makes that correction larger, or leaves it out.
+    # These only correct for preemptions, and there is a warning if one that is needed for that is missing.
     schedule = reading.schedule
     unfinished = sum(filter(None, (schedule.active_seqs, schedule.waiting_seqs)))
     others = reading.generated_tokens, reading.finished_requests, schedule.preemptions, unfinished

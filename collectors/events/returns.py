@@ -1,33 +1,12 @@
 """Finding, in each batch, the blocks that had been evicted and came back to the device."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import chain, filterfalse
 
-from ...forecast.evictions import SCALES
-from ...forecast.sampling import SLICE
+from ...forecast.sampling import slices
 from .block_set import BatchChanges, BlockSet
 from .medium import Medium
-
-
-def _by_band() -> list[int]:
-    return [0] * len(SCALES)
-
-
-@dataclass(slots=True)
-class EventTotals:
-    """What an unbroken series of events has shown. Each list has a figure for each band of ``EvictedBlocks``."""
-
-    stored_tokens: int = 0
-    # The tokens that came back to the device after they had been evicted from it.
-    returned_tokens: list[int] = field(default_factory=_by_band)
-    # The tokens that came to the device while a lower tier held them: all of them, and those that had been evicted.
-    below_tokens: int = 0
-    returned_below_tokens: list[int] = field(default_factory=_by_band)
-    # After a gap, the returned tokens that the host was seen to evict too, and so were surely computed.
-    returned_past_host_tokens: list[int] = field(default_factory=_by_band)
-    # The host's entries that the device computed again after the host had evicted them.
-    host_returns: list[int] = field(default_factory=_by_band)
+from .totals import EventTotals
 
 
 class _Before:
@@ -54,7 +33,7 @@ def settle_returns(
         yield from _push(device, _due_evictions(device.contents, changes, weight), weight)
     for medium, changes in changed.items():
         if medium.tier == "host":
-            for keys in _slices(changes.entered):
+            for keys in slices(changes.entered):
                 medium.contents.evicted.take(keys)
                 if not medium.shares_hashes:
                     medium.shares_hashes = not device.contents.holds_none(keys) or any(
@@ -70,7 +49,7 @@ def _count_returns(
     contents, tokens = device.contents, device.entry_tokens
     totals.stored_tokens += changes.stored * tokens
     just_evicted = set(filter(contents.blocks.__contains__, chain(contents.making_room, changes.left)))
-    for keys in _slices(changes.entered):
+    for keys in slices(changes.entered):
         computed = keys
         for medium, before in held_below.items():
             below = set(filter(before.held, computed))
@@ -103,14 +82,10 @@ def _due_evictions(contents: BlockSet, changes: BatchChanges, weight: int) -> li
 
 
 def _push(medium: Medium, left: list[int], weight: int) -> Iterator[None]:
-    for keys in _slices(left):
+    for keys in slices(left):
         gone = list(filterfalse(medium.contents.blocks.__contains__, keys))
         medium.contents.evicted.push(gone, medium.size / weight)
         yield
-
-
-def _slices(keys: list[int]) -> Iterator[list[int]]:
-    return (keys[start : start + SLICE] for start in range(0, len(keys), SLICE))
 
 
 def _add(totals: list[int], found: list[int], factor: int) -> None:

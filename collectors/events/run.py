@@ -6,8 +6,9 @@ from typing import Literal
 
 from ...forecast.evictions import SCALES
 from .agreement import PageAgreement
-from .forecast_window import ForecastWindow, Measured, Series, UpstreamCounts
-from .tracker import StreamFaults, Tracker
+from .counts import UpstreamCounts
+from .forecast_window import ForecastWindow, Measured, Series
+from .tracker import BlockWatcher, StreamFaults, Tracker
 from .wire import Message
 
 State = Literal["unknown", "catching_up", "warming", "known", "silent"]
@@ -21,9 +22,14 @@ class PublisherRun:
     """
 
     def __init__(
-        self, max_blocks: int, faults: StreamFaults, counted_until: float = math.inf, disk_starts_empty: bool = True
+        self,
+        max_blocks: int,
+        faults: StreamFaults,
+        watcher: BlockWatcher,
+        counted_until: float = math.inf,
+        disk_starts_empty: bool = True,
     ) -> None:
-        self.tracker = Tracker(max_blocks, faults, disk_starts_empty)
+        self.tracker = Tracker(max_blocks, faults, watcher, disk_starts_empty)
         self.counted_until = counted_until
         self.next_sequence: int | None = None  # None until a batch has been taken.
         self.last_batch_time = 0.0
@@ -46,7 +52,7 @@ class PublisherRun:
             return "silent"
         if self.next_sequence is None:
             return "unknown"
-        return "known" if ("device", SCALES[-1]) in self.warm_series else "warming"
+        return "known" if self.tracker.device.has_evicted_enough_for(SCALES[-1]) else "warming"
 
     @property
     def warm_series(self) -> frozenset[Series]:

@@ -1,15 +1,18 @@
 """The tracker: one publisher's cache, as its KV events describe it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from ...forecast.evictions import SCALES
 from ...forecast.sampling import HashSample
 from ...reports.tiers import Tier
+from .block_set import BatchChanges
 from .chunk_length import ChunkLength
 from .coalesce import StoreStep, coalesce
 from .medium import Medium, StatedSize, tier_of
-from .returns import EventTotals, settle_returns
+from .returns import settle_returns
+from .totals import EventTotals
 from .wire import Cleared, Event, Message, Removed, Stored, Unreadable
 
 MAX_MEDIA = 16
@@ -18,6 +21,9 @@ _MAX_TIMES_THE_DEVICE = 16
 # The kinds of cache in vLLM that keep each block of a request until the request ends.
 _WHOLE_CONTEXT_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
 _RARE = 0.01
+# A window ends after this many cache-fuls of stores. Its balance of tokens is slightly off for some kinds of request,
+# and over a longer time that could outweigh the preemptions that the balance is there to measure.
+_LONGEST_STRETCH = 32
 _GROUP_SALT = 0x2545F4914F6CDD1
 
 
@@ -38,13 +44,27 @@ class StatedTiers:
     own_host_tier: bool = False
 
 
+class BlockWatcher(Protocol):
+    """What follows a tracker's blocks, to compare them with other replicas'. It yields between slices of its work."""
+
+    def begin_batch(self, message: Message) -> Iterator[None]: ...
+
+    def stores_seen(self, events: list[Stored]) -> None:
+        """The device's stores, before they are sampled."""
+
+    def blocks_changed(self, tracker: "Tracker", changed: Mapping[Medium, BatchChanges]) -> Iterator[None]: ...
+
+    def media_changed(self) -> Iterator[None]:
+        """Media may have appeared or been emptied, or the sample thinned."""
+
+
 class Tracker:
     """Applies the batches of one run to a ``Medium`` for each place that they name.
 
     Every tracked block really is cached. When there are more than ``max_blocks``, only a sample of them is tracked.
     """
 
-    def __init__(self, max_blocks: int, faults: StreamFaults, disk_starts_empty: bool) -> None:
+    def __init__(self, max_blocks: int, faults: StreamFaults, watcher: BlockWatcher, disk_starts_empty: bool) -> None:
         self.max_blocks = max_blocks
         self.disk_starts_empty = disk_starts_empty
         self.sample = HashSample()
@@ -57,6 +77,7 @@ class Tracker:
         self.kind: str | None = None  # The kind of cache that the events name, if they do.
         self.undecided_stores = 0  # Blocks that were announced again, and that may be either hits or second copies.
         self._faults = faults
+        self._watcher = watcher
         self._all_stores = 0
         self._hits_among_stores = 0
         self._chunk_length = ChunkLength()
@@ -86,6 +107,14 @@ class Tracker:
         """Whether requests announce the blocks that they hit as stored, so often that it cannot be chance."""
         return self._hits_among_stores > _RARE * self._all_stores
 
+    @property
+    def blocks_needed(self) -> int:
+        """How many blocks there are to track once the tiers are full, and have evicted enough for every scale."""
+        return sum(medium.size * (SCALES[-1] if medium.tier in ("device", "host") else 1) for medium in self.media)
+
+    def is_long_stretch(self, stored_tokens: int) -> bool:
+        return stored_tokens >= _LONGEST_STRETCH * self.device.size_in_tokens > 0
+
     def set_stated_tiers(self, stated_tiers: StatedTiers) -> None:
         self.stated_tiers = stated_tiers
         for medium in self.media:
@@ -109,12 +138,14 @@ class Tracker:
     def apply(self, message: Message, counted: bool = True) -> Iterator[None]:
         """Take the next batch, yielding between slices. Unless it is ``counted``, it moves no exported counter."""
         time = message.time
+        yield from self._watcher.begin_batch(message)
         for events in message.event_slices():
             for step in coalesce(events):
                 event = step.events[0] if isinstance(step, StoreStep) else step
                 if isinstance(event, (Cleared, Unreadable)) or not (medium := self._medium(event)):
                     yield from self._settle(time, counted)
                     self._interrupt(event)
+                    yield from self._watcher.media_changed()
                     yield
                 elif isinstance(step, StoreStep):
                     self._store(medium, step, time)
@@ -123,7 +154,7 @@ class Tracker:
                     medium.contents.remove(self.sample.keys(event.block_hashes, _salt(event)))
             yield
         yield from self._settle(time, counted)
-        yield from self._keep_to_the_limit()
+        yield from self.keep_to_the_limit()
 
     def count(self, message: Message) -> Iterator[None]:
         """Count the stores and removals of a batch that was applied without being counted."""
@@ -183,6 +214,7 @@ class Tracker:
         self.grouped |= bool(first.group_idx)
         medium.announced_tokens = max(medium.announced_tokens, first.block_size or 0)
         if medium is self.device:
+            self._watcher.stores_seen(step.events)
             if self.keeps_whole_contexts:
                 self.kind = first.kv_cache_spec_kind or self.kind
             if chunk_length.wants_stores and not first.group_idx:
@@ -220,6 +252,7 @@ class Tracker:
                 self.undecided_stores += changes.announced_again
                 if changes.store_times:
                     medium.counters.lived(changes.store_times, time, weight)
+        yield from self._watcher.blocks_changed(self, dict(changed))
         yield from settle_returns(self.totals, self.device, list(self.lower.values()), dict(changed), weight)
         for medium, changes in changed:
             self._check_belief(medium, changes.removed > 0)
@@ -248,10 +281,10 @@ class Tracker:
             return 1
         return medium.entry_tokens / self.device.entry_tokens or None
 
-    def _keep_to_the_limit(self) -> Iterator[None]:
+    def keep_to_the_limit(self) -> Iterator[None]:
         """Thin the sample when the blocks outgrow the limit, and at once by as much as a full cache will need."""
         while max(len(self), (self.device.capacity or 0) // self.sample.weight) > self.max_blocks:
-            needed = _blocks_needed(self.media)
+            needed = self.blocks_needed
             weight = 2 * self.sample.weight
             while needed > weight * self.max_blocks:
                 weight *= 2
@@ -259,12 +292,9 @@ class Tracker:
             for medium in self.media:
                 yield from medium.contents.thin(sample)
             self.sample = sample
+        yield from self._watcher.media_changed()
 
 
 def _salt(event: Stored | Removed) -> int:
     """Hybrid models repeat a hash in each cache group, where it is another block."""
     return (event.group_idx or 0) * _GROUP_SALT
-
-
-def _blocks_needed(media: Sequence[Medium]) -> int:
-    return sum(medium.size * (SCALES[-1] if medium.tier in ("device", "host") else 1) for medium in media)

@@ -1,7 +1,7 @@
 """Decoding a KV event message.
 
 Events carry prompts as token ids, with salts and session ids. No type here has a field for them: the decoder steps over
-their bytes, and no error from here quotes any of a message.
+their bytes, and no error from here quotes any of a message. Only ``misses/inspection.py`` reads the token ids.
 """
 
 import math
@@ -112,7 +112,7 @@ class _WireBatch(Struct, array_like=True):
 
 Event = Stored | Removed | Cleared | Unreadable
 
-_ERRORS = (msgspec.DecodeError, ValueError, RecursionError)
+DECODING_ERRORS = (msgspec.DecodeError, ValueError, RecursionError)
 _SLICE_BYTES = 64 * 1024
 _WITH_BLOCKS = (Stored, Removed)
 _ARRAY_MARKS = frozenset((*range(0x90, 0xA0), 0xDC, 0xDD))
@@ -156,7 +156,7 @@ def decode_message(frames: Sequence[bytes]) -> Message:
         raise MalformedError("it has no 8-byte sequence number")
     try:
         batch = _batch(frames[-1])
-    except _ERRORS:
+    except DECODING_ERRORS:
         raise MalformedError("its payload is not a MessagePack batch of events") from None
     if not math.isfinite(batch.time):
         raise MalformedError("its timestamp is not a number")
@@ -166,20 +166,23 @@ def decode_message(frames: Sequence[bytes]) -> Message:
 def _events(raws: list[Raw]) -> list[Event]:
     try:
         return list(map(_as_map, raws))
-    except _ERRORS:  # They are arrays, or one of them is bad.
+    except DECODING_ERRORS:  # They are arrays, or one of them is bad.
         return [event for event in map(_event, raws) if event is not None]
 
 
+def is_array(event: Raw) -> bool:
+    return memoryview(event)[0] in _ARRAY_MARKS
+
+
 def _event(raw: Raw) -> Event | None:
-    is_array = memoryview(raw)[0] in _ARRAY_MARKS
     try:
-        if not is_array:
+        if not is_array(raw):
             return _as_map(raw)
         event = _as_array(raw)
-    except _ERRORS:
+    except DECODING_ERRORS:
         try:
-            typed: Any = msgspec.msgpack.decode(raw, type=_TypedArray if is_array else _Typed)
-        except _ERRORS:
+            typed: Any = msgspec.msgpack.decode(raw, type=_TypedArray if is_array(raw) else _Typed)
+        except DECODING_ERRORS:
             return Unreadable(changed_blocks=False)
         return Unreadable(changed_blocks=True) if typed.type in _KNOWN else None
     match event:

@@ -1,8 +1,9 @@
 """The miss causes signal: why prompt tokens were computed instead of served from the cache."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
-from ...reports.types import MissCause, Report
+from ...reports.types import MissCause, MissReport, PositionBound, PositionHistogram, Report
 from ..figures import buckets_of, value, values
 from ..rows import histogram_row, row
 from ..signal import Finding, Signal
@@ -27,8 +28,21 @@ _EXPLANATIONS: dict[MissCause, str] = {
     "evicted": "had been evicted: more cache memory, or a host or shared tier, could win back up to that",
     "cleared": "were lost to a reset, a restart or a replica that left: slower rollouts or a shared tier would help",
     "changed_prefix": "followed a change earlier in the prompt{where}: move what changes to the prompt's end",
-    "first_seen": "were seen for the first time, which no cache can help",
+    "first_seen": "were new, as far as kvgauge can see: no cache can serve those",
 }
+
+
+def added_up(parts: Iterable[MissReport]) -> MissReport:
+    """The counters of several replicas together."""
+    queries, tokens, buckets, changes, positions = 0, Counter[MissCause](), Counter[PositionBound](), 0, 0
+    for part in parts:
+        queries += part.query_tokens or 0
+        tokens.update(part.tokens or {})
+        if (histogram := part.changed_prefix_positions) and buckets_of(histogram):
+            buckets.update(histogram.buckets or {})
+            changes, positions = changes + (histogram.count or 0), positions + (histogram.sum or 0)
+    summed = PositionHistogram(buckets=dict(buckets), count=changes, sum=positions)
+    return MissReport(query_tokens=queries, tokens=dict(tokens), changed_prefix_positions=summed)
 
 
 def _describe(report: Report) -> Finding:

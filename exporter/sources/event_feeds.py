@@ -24,6 +24,7 @@ from .turns import Turns
 # The tracker and ZeroMQ are imported when first used, so that a sidecar without events never loads them.
 if TYPE_CHECKING:
     from ...collectors.adapter import Reading
+    from ...collectors.events.fleet import Fleet
     from ...collectors.events.replica import Replica
     from .subscriber import Subscriber
 
@@ -52,6 +53,7 @@ class EventFeeds:
     ) -> None:
         self._max_blocks = max_blocks
         self._turns = Turns()
+        self._fleet: Fleet | None = None
         self._tasks: list[asyncio.Task[None]] = []
         self._feeds: dict[str, _Feed] = {}
         for endpoints, bind in ((connects, False), (binds, True)):
@@ -112,13 +114,11 @@ class EventFeeds:
                 yield Sample(EVENT_RANKS, Labels(source=name), Labels(state=state), ranks)
 
     def _replica(self, feed: _Feed, rank: int) -> "Replica":
-        from ...collectors.events.replica import Replica
+        from ...collectors.events.fleet import Fleet
 
         if rank not in feed.replicas:
-            feed.replicas[rank] = Replica(self._max_blocks)
-            replicas = [replica for each in self._feeds.values() for replica in each.replicas.values()]
-            for replica in replicas:
-                replica.run.tracker.max_blocks = max(self._max_blocks // len(replicas), 1)
+            self._fleet = self._fleet or Fleet(self._max_blocks)
+            feed.replicas[rank] = self._fleet.add(next(name for name, each in self._feeds.items() if each is feed))
         return feed.replicas[rank]
 
     def _subscribe(self, feed: _Feed, rank: int, endpoint: str, bind: bool, replay: str | None) -> "Subscriber":

@@ -1,10 +1,29 @@
-"""Seeded multi-turn chats, sent to a live engine by several clients at once."""
+"""Seeded multi-turn chats, sent to live engines by several clients at once."""
 
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from tests.live.engines import CONTEXT, VOCABULARY
+
+STAMP_POSITION = 40
+
+
+class ChatTurn(NamedTuple):
+    """One request. ``stamp`` is the tokens that were put into its prompt at ``STAMP_POSITION``."""
+
+    replica: int
+    prompt: list[int]
+    stamp: list[int]
+    reply: list[int]
+    cached: int
+    sent: float
+    done: float
+
+    @property
+    def stamped_prompt(self):
+        return self.prompt[:STAMP_POSITION] + self.stamp + self.prompt[STAMP_POSITION:]
 
 
 class ChatWorkload(NamedTuple):
@@ -19,15 +38,21 @@ class ChatWorkload(NamedTuple):
 
     def run(self, engine, seed=0):
         """The prompt tokens that were sent, and how many of them the responses say were cached."""
-        chance = random.Random(seed)
+        turns = self.send([engine], seed)
+        return sum(len(each.prompt) for each in turns), sum(each.cached for each in turns)
 
-        def text(tokens):
+    def send(self, engines, seed=0, sticky=True, stamped_chats=0):
+        """The turns. Unless routing is ``sticky``, each goes to any engine. Some chats get a new stamp each time."""
+        chance, router = random.Random(seed), random.Random(f"routing {seed}")
+
+        def text(tokens, chance=chance):
             return chance.choices(range(3, VOCABULARY), k=tokens)
 
-        def turn(before, beginning, question, reply_tokens):
-            prompt = (before.result()[0] if before else beginning) + question
-            reply, cached = engine.complete(prompt, reply_tokens)
-            return prompt + reply, len(prompt), cached
+        def turn(before, beginning, question, reply_tokens, replica, stamp):
+            prompt = (before.result().prompt + before.result().reply if before else beginning) + question
+            request = ChatTurn(replica, prompt, stamp, [], 0, time.time(), 0)
+            reply, cached = engines[replica].complete(request.stamped_prompt, reply_tokens)
+            return request._replace(reply=reply, cached=cached, done=time.time())
 
         system_prompts = [text(tokens) for tokens in self.system_prompts]
         chats, turns = {}, []
@@ -39,9 +64,11 @@ class ChatWorkload(NamedTuple):
                 before, length = chats.get(chat, (None, CONTEXT))
                 if length + added > CONTEXT * 3 // 4:
                     before, length = None, len(beginning)
-                turns.append(clients.submit(turn, before, beginning, question, reply_tokens))
+                replica = chat % len(engines) if sticky else router.randrange(len(engines))
+                stamp = text(router.randint(3, 8), router) if chat < stamped_chats else []
+                turns.append(clients.submit(turn, before, beginning, question, reply_tokens, replica, stamp))
                 chats[chat] = turns[-1], length + added
-        return sum(each.result()[1] for each in turns), sum(each.result()[2] for each in turns)
+        return [each.result() for each in turns]
 
 
 # On a cache of 3,072 tokens, the first leaves room to spare. The others make requests queue, and vLLM preempt them.

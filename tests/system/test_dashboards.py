@@ -31,7 +31,7 @@ and count(ALERTS{{alertname="KVCacheUsageUnreported"}})
 
 
 @dataclass
-class Fleet:
+class ObservedEngines:
     """The demo is scraped as outside Kubernetes, and the full report as a pod. At ``busy`` all had served requests."""
 
     prometheus: Prometheus
@@ -65,7 +65,7 @@ def fleet(tmp_path_factory):
             busy = demo.wait_until(lambda: moment(BUSY), timeout=180)
             demo.kill()
             dead = wait_for(lambda: moment(DEAD), timeout=60)
-            yield Fleet(prometheus, busy, dead)
+            yield ObservedEngines(prometheus, busy, dead)
 
 
 def from_the_engine(expression):

@@ -1,6 +1,6 @@
 """A replica that is fed batches and pages by hand, with no socket between."""
 
-from kvgauge.collectors.events.replica import Replica
+from kvgauge.collectors.events.fleet import Fleet
 from kvgauge.collectors.events.wire import decode_message
 from kvgauge.collectors.upstream import PageHistory
 from tests.collectors.support import scrape
@@ -14,8 +14,9 @@ TIER_FORECAST, ACTUAL = "kvcache_forecast_tier_hit_tokens_total", "kvcache_forec
 class Follower:
     """A sidecar's view of one rank. It begins by reading ``first_page``, if there is one."""
 
-    def __init__(self, first_page=None, max_blocks=1_000_000):
-        self.replica, self._history = Replica(max_blocks), PageHistory("main")
+    def __init__(self, first_page=None, max_blocks=1_000_000, fleet=None, name="main"):
+        self.fleet = fleet or Fleet(max_blocks)
+        self.replica, self._history = self.fleet.add(name), PageHistory(name)
         self.replica.connected = True
         if first_page:
             self.read(first_page)

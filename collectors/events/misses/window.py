@@ -1,0 +1,103 @@
+"""Dividing the misses on an upstream's page among the causes that its events show."""
+
+import copy
+from collections import Counter
+
+from ....reports.types import MissCause
+from ..counts import UpstreamCounts
+from ..run import PublisherRun
+from ..totals import CauseTotals, EventTotals
+from .counters import MissCounters
+
+# A window is dropped once this share of a cache-ful has been stored while another replica's blocks were awaited.
+_MOST_BLIND = 0.25
+# On an idle upstream, misses of up to this share of a cache-ful need no stores to explain them.
+_MOST_UNEXPLAINED = 0.25
+_RECOMPUTED: tuple[MissCause, ...] = ("evicted", "other_replica", "cleared")
+
+
+class MissWindow:
+    """A stretch of time that began at a page, and in which every replica's events were seen.
+
+    At each page it is measured as a whole, and the counters are moved toward the result. So what one page books under
+    the wrong cause, because its events were a moment ahead or behind, the next ones put right.
+    """
+
+    def __init__(self, page: UpstreamCounts | None, totals: EventTotals) -> None:
+        """Without a ``page``, the window begins where the run did."""
+        self._start = self._last = page or UpstreamCounts()
+        self._totals = totals
+        self._at_start = copy.deepcopy(totals) if page else EventTotals()
+        self._positions = self._at_start.causes.positions
+        self._hits = 0
+        self._booked: Counter[MissCause] = Counter()
+        self._misses_before = 0  # At the page before the last one that had new lookups.
+        self._held_back = 0
+
+    def is_sound(self, run: PublisherRun) -> bool:
+        """Whether the replica's own events are unbroken, and its stores could be compared with the others'."""
+        tracker, new, old = run.tracker, self._totals.causes, self._at_start.causes
+        is_blind = new.blind_tokens - old.blind_tokens > _MOST_BLIND * tracker.device.size_in_tokens
+        return tracker.totals is self._totals and new.uncompared == old.uncompared and not is_blind
+
+    def is_long(self, run: PublisherRun) -> bool:
+        return run.tracker.is_long_stretch(self._totals.stored_tokens - self._at_start.stored_tokens)
+
+    def successor(self) -> "MissWindow":
+        """The window that begins at the last page. It takes over the misses that were held back."""
+        return MissWindow(self._last._replace(queries=self._last.queries - self._held_back), self._totals)
+
+    def book(self, now: UpstreamCounts, run: PublisherRun, counters: MissCounters) -> None:
+        """Move the ``counters`` up to the page ``now``."""
+        page = now.since(self._start)
+        self._held_back = self._awaiting_stores(now, run)
+        room = max(page.misses - self._held_back - self._booked.total(), 0)
+        owed = {cause: max(round(tokens) - self._booked[cause], 0) for cause, tokens in self._causes(now, run).items()}
+        if (all_owed := sum(owed.values())) > room:
+            owed = {cause: tokens * room // all_owed for cause, tokens in owed.items()}
+        owed["first_seen"] = room - sum(owed.values())
+        self._booked.update(owed)
+        self._held_back = max(page.misses - self._booked.total(), 0)
+
+        positions = self._totals.causes.positions
+        counters.add(max(page.hits - self._hits, 0), owed, positions - self._positions)
+        self._hits, self._positions, self._last = max(page.hits, self._hits), positions.copy(), now
+
+    def _awaiting_stores(self, now: UpstreamCounts, run: PublisherRun) -> int:
+        """The latest misses, as far as their stores have not come. They would be taken for ``first_seen``."""
+        page, device, agreement = now.since(self._start), run.tracker.device, run.agreement
+        has_moved = now.queries != self._last.queries
+        if has_moved:
+            self._misses_before = self._last.since(self._start).misses
+        stored = self._totals.stored_tokens - self._at_start.stored_tokens
+        awaited = page.expected_stores(now.unfinished - self._start.unfinished, device.entry_tokens) - stored
+        if agreement.busy:
+            return round(max(awaited, 0))
+        is_idle = not now.unfinished and awaited <= _MOST_UNEXPLAINED * device.size_in_tokens
+        if is_idle or (agreement.quiet and not has_moved):
+            return 0
+        return round(max(min(awaited + now.unfinished * device.entry_tokens, page.misses - self._misses_before), 0))
+
+    def _causes(self, now: UpstreamCounts, run: PublisherRun) -> dict[MissCause, float]:
+        """The missed tokens of every cause but ``first_seen``: the stores, less those that were no misses."""
+        page, new, old = now.since(self._start), self._totals, self._at_start
+        causes = _without_reloads(new.causes, old.causes, page.reloaded)
+        unfinished, block_tokens = now.unfinished - self._start.unfinished, run.tracker.device.entry_tokens
+        preempted = page.recomputed_after_preemption(new.stored_tokens - old.stored_tokens, unfinished, block_tokens)
+        # A preempted request loses its last blocks first, and those are the least likely to be on another replica.
+        for cause in _RECOMPUTED:
+            taken = min(preempted, causes[cause])
+            causes[cause] -= taken
+            preempted -= taken
+        return causes | {"changed_prefix": new.causes.stored["changed_prefix"] - old.causes.stored["changed_prefix"]}
+
+
+def _without_reloads(new: CauseTotals, old: CauseTotals, reloaded: int) -> dict[MissCause, float]:
+    """The page says how many tokens came from a lower tier, and the events which blocks such a tier held."""
+    stored, below = new.stored - old.stored, new.below - old.below
+    placed = min(reloaded, below.total())
+    causes = {cause: stored[cause] - (placed and placed * below[cause] / below.total()) for cause in _RECOMPUTED}
+    # The others came from a tier whose blocks are not known. It can only have had those that were computed before.
+    computed = sum(causes.values())
+    kept = max(1 - (reloaded - placed) / computed, 0) if computed > 0 else 0
+    return {cause: max(tokens, 0) * kept for cause, tokens in causes.items()}

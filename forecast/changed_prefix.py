@@ -1,0 +1,135 @@
+"""Finding text that is computed again because something before it in the prompt has changed.
+
+A block's hash covers all that precedes it, so such text has new hashes. It is found by fingerprints of short windows
+of tokens, taken where the text itself says, so that they stay the same when the text moves. No token id is kept:
+each is cut to four bits under a secret key, and the window's bits are hashed.
+"""
+
+import hashlib
+import os
+import re
+from collections.abc import Sequence
+from itertools import compress
+from typing import NamedTuple
+
+from .recent import RecentKeys, RecentMap
+
+_WINDOW = 16
+# A window ends at one token in 16. It never does inside a run of one token, such as the placeholders of an image.
+_ANCHOR = re.compile(rb"[\x00-\x03][\x04-\x07]")
+_SPACING = 16
+# Two known windows that are further apart than this say nothing of the text between them.
+_WIDEST_SPACING = 8 * _SPACING
+# Known text counts once it is this long, plus _COST times the new text that lies between the change and it. That
+# leaves out chat templates, which are short, and boilerplate after a user's own text.
+_SHORTEST, _COST = 48, 3
+_NEVER = 2**40
+# A store of at least this many tokens may be one chunk of a longer prompt.
+_SHORTEST_CHUNK = 256
+_TABLE_SIZE = 65521
+
+_Hash = int | bytes
+
+
+class Change(NamedTuple):
+    """The ``blocks`` of a store that repeat known text. ``position`` is where the prompt changed, in tokens.
+
+    It is ``None`` if an earlier store has given it already, or if the prompt's beginning was never seen.
+    """
+
+    blocks: slice
+    position: int | None
+
+
+class _Scan(NamedTuple):
+    """How far the search has come along a prompt, since the point where it left all earlier prompts."""
+
+    needed: int  # The tokens of known text that must follow for it to count.
+    position: int | None
+    in_known_text: bool = False
+    behind: int = 0  # The tokens since the last window's end.
+    digests: bytes = b""  # Those of the last tokens, for the windows that end in the next store.
+
+
+class ChangeFinder:
+    """Remembers ``fingerprints`` windows at most, in 4 bytes each, and a bounded number of block hashes."""
+
+    def __init__(self, fingerprints: int, key: bytes | None = None) -> None:
+        self._digest_of = bytes(byte % 16 for byte in hashlib.shake_128(key or os.urandom(32)).digest(_TABLE_SIZE))
+        self._windows = RecentKeys(fingerprints)
+        # For each block that was stored or built on lately, the tokens up to its end.
+        self._ends: RecentMap[_Hash | None, int] = RecentMap(2**15)
+        # The blocks that nothing has followed yet. Text that follows one adds to a prompt, and does not change it.
+        self._tips: RecentMap[_Hash, _Scan] = RecentMap(2**14)
+
+    def inspect(
+        self, parent: _Hash | None, hashes: list[_Hash], tokens: Sequence[int], old_blocks: int, scope: int
+    ) -> Change | None:
+        """Take blocks that were stored after ``parent``, the first ``old_blocks`` of which are not new.
+
+        Text is compared only with that of the same ``scope``.
+        """
+        size = len(tokens) // len(hashes)
+        start = self._note_positions(parent, hashes, size)
+        if tips := self._tips.among(hashes):
+            old_blocks = max(old_blocks, 1 + max(map(hashes.index, tips)))
+        last_old = hashes[old_blocks - 1] if old_blocks else parent
+        scan = None if last_old is None else self._tips.pop(last_old)
+        carried = scan.digests if scan and not old_blocks else b""
+        digest_of = self._digest_of
+        digests = carried + bytes([digest_of[token % _TABLE_SIZE] for token in tokens])
+        ends = [anchor.end() for anchor in _ANCHOR.finditer(digests, _WINDOW - 2)]
+        fingerprints = [hash(digests[end - _WINDOW : end]) ^ scope for end in ends]
+        distinct = set(fingerprints)  # Text that only repeats itself, as a log does, is not known.
+        known = set(compress(distinct, self._windows.put(distinct, 1)))
+
+        if old_blocks == len(hashes):
+            if scan:
+                self._tips.update([(hashes[-1], scan)])
+            return None
+        first_new = old_blocks * size
+        if scan is None:
+            # The change is somewhere in the first new block, and no window can be known until well after it.
+            position = None if start is None else start + first_new + size // 2
+            scan = _Scan(_SHORTEST, position, behind=-(size // 2 + _WINDOW + _SPACING))
+        elif len(hashes) == 1:
+            scan = scan._replace(needed=_NEVER)  # This is generated text, which is no miss.
+        windows = [(end - len(carried), each in known) for end, each in zip(ends, fingerprints, strict=True)]
+        span, after = _advance(scan, windows, first_new, len(tokens))
+        if windows and not after.in_known_text and len(tokens) < _SHORTEST_CHUNK:
+            after = after._replace(needed=_NEVER)  # The prompt has ended in new text, and its reply comes next.
+        self._tips.update([(hashes[-1], after._replace(digests=digests[1 - _WINDOW :]))])
+        if span is None:
+            return None
+        return Change(slice(max(span[0] // size, old_blocks), round(span[1] / size)), scan.position)
+
+    def _note_positions(self, parent: _Hash | None, hashes: list[_Hash], size: int) -> int | None:
+        """Remember where these blocks lie, and return the tokens before them if that is known."""
+        start = 0 if parent is None else self._ends.get(parent)
+        if start is not None:
+            self._ends.update(zip([parent, *hashes], range(start, start + size * len(hashes) + 1, size), strict=True))
+        return start
+
+
+def _advance(
+    scan: _Scan, windows: list[tuple[int, bool]], start: int, stop: int
+) -> tuple[tuple[int, int] | None, _Scan]:
+    """Go on over the windows that end after ``start``. Returns the span of tokens that counts, and the new scan."""
+    needed, in_known_text, last = scan.needed, scan.in_known_text, start - scan.behind
+    first = counted = None
+    for end, is_known in windows:
+        if end <= start:
+            continue
+        if is_known and first is None:
+            first = end
+        if is_known and in_known_text and end - last <= _WIDEST_SPACING:
+            needed -= max(end - last, 0)
+            if needed <= 0:
+                needed, counted = 0, end
+        elif end > last:
+            needed += _COST * (end - last)
+        in_known_text, last = is_known, max(end, last)
+    if first is None or counted is None:
+        return None, _Scan(needed, scan.position, in_known_text, stop - last)
+    # On average, the known text reaches one spacing further on each side than its windows show.
+    return (first - _WINDOW - _SPACING, counted + _SPACING), _Scan(needed, None, in_known_text, stop - last)
