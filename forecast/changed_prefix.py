@@ -15,14 +15,14 @@ from typing import NamedTuple
 from .recent import RecentKeys, RecentMap
 
 _WINDOW = 16
-# A window ends at one token in 16. It never does inside a run of one token, such as the placeholders of an image.
-_ANCHOR = re.compile(rb"[\x00-\x03][\x04-\x07]")
-_SPACING = 16
+# A window ends at one token in 8. It never does inside a run of one token, such as the placeholders of an image.
+_ANCHOR = re.compile(rb"[\x00-\x03][\x04-\x0b]")
+_SPACING = 8
 # Two known windows that are further apart than this say nothing of the text between them.
-_WIDEST_SPACING = 8 * _SPACING
+_WIDEST_SPACING = 16 * _SPACING
 # Known text counts once it is this long, plus _COST times the new text that lies between the change and it. That
 # leaves out chat templates, which are short, and boilerplate after a user's own text.
-_SHORTEST, _COST = 48, 3
+_SHORTEST, _COST = 64, 5
 _NEVER = 2**40
 # A store of at least this many tokens may be one chunk of a longer prompt.
 _SHORTEST_CHUNK = 256
@@ -91,7 +91,7 @@ class ChangeFinder:
         if scan is None:
             # The change is somewhere in the first new block, and no window can be known until well after it.
             position = None if start is None else start + first_new + size // 2
-            scan = _Scan(_SHORTEST, position, behind=-(size // 2 + _WINDOW + _SPACING))
+            scan = _Scan(_SHORTEST, position, behind=-(size // 2 + _WINDOW))
         elif len(hashes) == 1:
             scan = scan._replace(needed=_NEVER)  # This is generated text, which is no miss.
         windows = [(end - len(carried), each in known) for end, each in zip(ends, fingerprints, strict=True)]
@@ -120,14 +120,14 @@ def _advance(
     for end, is_known in windows:
         if end <= start:
             continue
-        if is_known and first is None:
-            first = end
-        if is_known and in_known_text and end - last <= _WIDEST_SPACING:
-            needed -= max(end - last, 0)
+        between = max(end - last, 0)
+        if not is_known or between > _WIDEST_SPACING:
+            needed += _COST * between
+        else:
+            first = end if first is None else first
+            needed -= between if in_known_text else _WINDOW
             if needed <= 0:
                 needed, counted = 0, end
-        elif end > last:
-            needed += _COST * (end - last)
         in_known_text, last = is_known, max(end, last)
     if first is None or counted is None:
         return None, _Scan(needed, scan.position, in_known_text, stop - last)

@@ -38,7 +38,7 @@ ROWS = {".".join(row.path) for row in (*SOURCE_ROWS, *GPU_ROWS)}
 
 def leaves(kind, path=()):
     kind = required(kind)
-    if ".".join(path) in NOT_SAMPLES or getattr(kind, "cls", None) in (Histogram, Summary):
+    if ".".join(path) in NOT_SAMPLES or getattr(kind, "cls", None) in (Histogram, PositionHistogram, Summary):
         yield ".".join(path)
     elif isinstance(kind, inspect.StructType):
         for field in kind.fields:
