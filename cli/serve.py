@@ -41,6 +41,26 @@ def _peer(text: str) -> str:
     return _endpoint(text)
 
 
+def _selector(text: str) -> str:
+    if not text.strip():
+        raise ValueError("give the labels of the engines' pods, such as app=vllm")
+    return text
+
+
+def _namespace(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", text):
+        raise ValueError(f"{text!r} is not the name of a namespace; for several, repeat the flag")
+    return text
+
+
+def _pod_port(text: str) -> int | str:
+    if re.fullmatch(r"[0-9]{1,5}", text) and 0 < int(text) < 65536:
+        return int(text)
+    if not re.fullmatch(r"(?=.*[a-z])[a-z0-9-]{1,15}", text):
+        raise ValueError(f"{text!r} is not a port: give a number such as 8000, or a container port's name such as http")
+    return text
+
+
 _PEER = _named("endpoint", _peer)
 
 
@@ -136,6 +156,32 @@ _PEER = _named("endpoint", _peer)
     "--events.inspect-tokens",
     is_flag=True,
     help="Fingerprint the token ids in KV events, to find prompts whose beginning changes. No token id is kept.",
+)
+@flag(
+    "--discovery.file",
+    type=FILE,
+    metavar="FILE",
+    help="Engines to follow, in Prometheus's file_sd format. It is read again when it changes.",
+)
+@flag(
+    "--discovery.kubernetes.selector",
+    type=parsed("selector", _selector),
+    help="Follow the running pods that have these labels, such as app=vllm.",
+)
+@flag(
+    "--discovery.kubernetes.namespace",
+    type=parsed("name", _namespace),
+    multiple=True,
+    help="Where to look for those pods, if not in kvgauge's own namespace. Repeatable.",
+)
+@flag(
+    "--discovery.kubernetes.port",
+    type=parsed("port", _pod_port),
+    default="8000",
+    help="The port of each pod's metrics page, by number or by name.",
+)
+@flag(
+    "--discovery.interval", type=POSITIVE_DURATION, default="5s", help="How often to read a discovered engine's page."
 )
 @flag("--collector.layers/--no-collector.layers", default=True, show_default="on", help="Export each layer's series.")
 @flag("--collector.nvml/--no-collector.nvml", default=True, show_default="on", help="Export GPU readings.")

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..reports import (
     CacheResidencyReport,
@@ -22,6 +22,7 @@ from ..reports import (
 from ..reports.tiers import HitTier, Tier
 from ..reports.types import MAX_NAME_LENGTH, Reason
 from .page import DisputeError, LabelRoles, Page
+from .publishers import PublisherPorts
 from .signals import SIGNALS
 from .snapshot import MisleadingFigure
 
@@ -193,6 +194,19 @@ class Extra:
 
 
 @dataclass(frozen=True)
+class PublisherQuery:
+    """How to ask an upstream where it publishes its KV events.
+
+    ``read`` turns the answer to ``extra`` into each rank's ports, or raises ``NoPublisherError``. ``too_old`` is the
+    fix for a release that does not have the path.
+    """
+
+    extra: Extra
+    read: Callable[[Any], dict[int, PublisherPorts]]
+    too_old: str
+
+
+@dataclass(frozen=True)
 class Adapter:
     """The reader of one kind of upstream. A page is of this kind if one of its metrics starts with ``prefix``.
 
@@ -208,6 +222,7 @@ class Adapter:
     extras: Mapping[str, Extra] = field(default_factory=dict)
     companion: bool = False
     labels: LabelRoles = field(default_factory=LabelRoles)
+    publishers: PublisherQuery | None = None
 
     def recognises(self, names: Collection[str]) -> bool:
         return any(name.startswith(self.prefix) for name in names)

@@ -34,7 +34,8 @@ class Source:
     """One rank of one source, at the moment of a scrape. While it is ``down``, its report holds only its names.
 
     ``signals`` are those that apply to it. They can be fewer than all, because an upstream may count hits for all of
-    its ranks together, and everything else for each rank.
+    its ranks together, and everything else for each rank. An ``unread`` source has no figures only because the
+    sidecar has fallen behind, so whether it is up is not known.
     """
 
     report: Report
@@ -42,6 +43,7 @@ class Source:
     down: Reason | None = None
     advice: Advice = field(default_factory=Advice)
     signals: tuple[str, ...] = tuple(SIGNALS)
+    unread: bool = False
 
     @cached_property
     def identity(self) -> Labels:
@@ -54,10 +56,14 @@ class Source:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """All that one scrape shows. ``own_gpus`` is the exporter's own NVML reading, or the reason that it has none."""
+    """All that one scrape shows. ``own_gpus`` is the exporter's own NVML reading, or the reason that it has none.
+
+    ``warnings`` are those that belong to no source, such as a failure of discovery.
+    """
 
     sources: Sequence[Source]
     own_gpus: Mapping[str, GpuReport] | Reason = "not_reported"
+    warnings: Sequence[str] = ()
 
     def absent(self, source: Source) -> dict[str, Reason]:
         """The signals that a source has no value for, each with the reason."""

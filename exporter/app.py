@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import gc
 import logging
+import resource
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ..collectors.metrics.samples import COLLECTORS
@@ -24,6 +26,8 @@ from .sources.single_flight import SingleFlight
 from .sources.targets import TargetSet
 
 NVML_WAIT = 0.6
+# These look up host names, and read files and NVML. asyncio's default grows with the machine's cores.
+HELPER_THREADS = 10
 
 log = logging.getLogger("kvgauge")
 
@@ -39,9 +43,9 @@ class Sidecar:
         upstreams = {name for name, _ in settings.upstream}
         if both := upstreams.intersection(settings.push_expect):
             raise ValueError(f"{min(both)!r} is an --upstream, which is always expected: drop it from --push.expect")
-        self._targets = TargetSet(settings)
         self._store = PushedReports(settings.push_ttl, settings.push_max_sources, settings.push_expect)
-        self._push = PushRoutes(self._store, settings.push_max_body_size, upstreams, settings.push_token_file)
+        self._targets = TargetSet(settings, self._store, _raise_descriptor_limit())
+        self._push = PushRoutes(self._store, settings.push_max_body_size, self._targets, settings.push_token_file)
         self._auth = WebAuth(settings.web_config_file, open_paths=PROBES)
         self._gpus = GpuReader()
         self._gpu_reading: SingleFlight[dict[str, dict[str, Any]]] = SingleFlight()
@@ -49,7 +53,7 @@ class Sidecar:
         collectors = {
             **COLLECTORS,
             "push": self._push.collect,
-            "events": self._targets.collect,
+            **self._targets.collectors,
             "process": collect_process,
         }
         if not settings.collector_layers:
@@ -70,6 +74,7 @@ class Sidecar:
     async def run(self) -> None:
         """Serve until SIGTERM or SIGINT."""
         gc.freeze()  # Garbage collection stops every thread, so spare it from walking the imported modules.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(HELPER_THREADS, "kvgauge-helper"))
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -111,10 +116,20 @@ class Sidecar:
     async def _snapshot(self, scrape_timeout: float | None) -> Snapshot:
         gpus, upstreams = await asyncio.gather(self._own_gpus(), self._targets.sources(scrape_timeout))
         sources = upstreams + self._store.sources()
-        return Snapshot(sorted(sources, key=lambda each: (each.report.source, each.report.dp_rank or "")), gpus)
+        sources.sort(key=lambda each: (each.report.source, each.report.dp_rank or ""))
+        return Snapshot(sources, gpus, self._targets.warnings())
 
     async def _own_gpus(self) -> dict[str, GpuReport] | Reason:
         if not self._settings.collector_nvml:
             return "disabled"
         cards = await self._gpu_reading.get(lambda: asyncio.to_thread(self._gpus.read, NVML_WAIT))
         return {uuid: GpuReport(**figures) for uuid, figures in cards.items()} or "unreachable"
+
+
+def _raise_descriptor_limit() -> int:
+    """Allow as many open files as the system does, and return that number. The usual 1,024 is too few for a fleet."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard == resource.RLIM_INFINITY:  # Only macOS says so, and it refuses that much.
+        return soft
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return hard

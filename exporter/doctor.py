@@ -14,6 +14,7 @@ from ..collectors.sidecar_page import is_sidecar, read_sidecar_page
 from ..collectors.snapshot import Snapshot
 from ..collectors.upstream import PageHistory, detect, parse
 from .routes.status import STATUS_API
+from .sources.clock import UpstreamClock
 from .sources.fetch import FetchedBody, FetchError, UpstreamClient, open_session, page_text, without_secrets
 from .sources.target import Target, parse_body
 
@@ -58,7 +59,7 @@ async def diagnose_url(url: URL, timeout: float, token_file: Path | None, ca_fil
             raise ValueError(f"cannot read {without_secrets(url)}: it did not answer within {timeout:g}s") from None
         except (FetchError, PageError) as error:
             raise ValueError(f"cannot read {without_secrets(url)}: {error}") from None
-        sources = await Target(SOURCE, client, timeout).sources(session)
+        sources = await Target(SOURCE, client, timeout, UpstreamClock()).sources(session)
     if sources[0].down:
         raise ValueError(sources[0].advice.warnings[0])
     return _examine(Snapshot(sources))

@@ -10,7 +10,7 @@ from yarl import URL
 
 @dataclass(frozen=True)
 class UpstreamSettings:
-    """The ``--upstream`` and ``--events`` flags of ``kvgauge serve``."""
+    """The ``--upstream``, ``--events`` and ``--discovery`` flags of ``kvgauge serve``."""
 
     upstream: Sequence[tuple[str, URL]]
     upstream_timeout: float
@@ -22,9 +22,16 @@ class UpstreamSettings:
     events_replay: Sequence[tuple[str, str]]
     events_max_blocks: int
     events_inspect_tokens: bool
+    discovery_file: Path | None
+    discovery_kubernetes_selector: str | None
+    discovery_kubernetes_namespace: Sequence[str]
+    discovery_kubernetes_port: int | str
+    discovery_interval: float
 
     def check(self) -> None:
-        """Raises ``ValueError`` if a flag names an upstream that does not exist, or names one twice."""
+        """Raises ``ValueError`` if a flag names a missing upstream, names one twice, or lacks its partner."""
+        if self.discovery_kubernetes_namespace and not self.discovery_kubernetes_selector:
+            raise ValueError("--discovery.kubernetes.namespace needs --discovery.kubernetes.selector, such as app=vllm")
         names = [name for name, _ in self.upstream]
         for flag, pairs, repeatable in (
             ("--upstream", self.upstream, False),

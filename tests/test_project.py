@@ -35,7 +35,7 @@ LAYERS = {
         "engine",
     ],
     "collectors": [
-        "figures page",
+        "figures page publishers",
         "rows wording",
         "signal",
         "signals",
@@ -44,13 +44,14 @@ LAYERS = {
         "adapters events pages registry",
         "sidecar_page upstream",
     ],
-    "exporter": ["logs settings http", "sources", "routes", "app doctor"],
     "forecast": ["lru_stack model_size recent sampling traces", "changed_prefix curve evictions"],
+    "exporter": ["logs settings http discovery", "sources", "routes", "app doctor"],
 }
 # Libraries that only some of the code may import, since each takes time or memory to load.
 ONLY_IN = {
     "kvgauge": (),  # Our own imports are relative.
     "aiohttp": ("exporter/",),
+    "lightkube": ("exporter/discovery/kubernetes.py",),
     "jinja2": ("exporter/routes/",),
     "transformers": ("cli/", "engine/hf/", "engine/engine.py"),
     **dict.fromkeys(("torch", "safetensors", "xxhash", "numpy"), ("cli/", "engine/")),

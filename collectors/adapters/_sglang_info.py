@@ -2,7 +2,7 @@
 
 import re
 
-from msgspec import Struct
+from msgspec import UNSET, Struct
 
 
 class ServerInfo(Struct):
@@ -18,6 +18,9 @@ class ServerInfo(Struct):
     radix_eviction_policy: str | None = None
     chunked_prefill_size: int | None = None
     hicache_host_memory_mode: str | None = None
+    # These two are decoded later, so that a new form of either does not cost the fields above.
+    kv_events: object = UNSET
+    kv_events_config: object = None
 
 
 def prefix_cache_backend(info: ServerInfo, cache_class: str, sliding: bool) -> tuple[str | None, list[str]]:

@@ -2,10 +2,21 @@
 
 from msgspec import Struct
 
-from ..adapter import EVENTS_FIX, NEED_PREFIX_CACHE, Adapter, Extra, Reading, replicas, with_whole_engine, without_rank
+from ..adapter import (
+    EVENTS_FIX,
+    NEED_PREFIX_CACHE,
+    Adapter,
+    Extra,
+    PublisherQuery,
+    Reading,
+    replicas,
+    with_whole_engine,
+    without_rank,
+)
 from ..page import LabelRoles, Page, share, whole
 from . import _sglang_requests
 from ._sglang_info import ServerInfo, prefix_cache_backend
+from ._sglang_publishers import TOO_OLD, read_publishers
 from ._sglang_requests import FRONT_END, HOST_CAPACITY, PREFILLED, QUEUE, REALTIME, read_front_end, read_scheduler
 
 CAPACITY, PAGE_SIZE = "sglang_max_total_num_tokens", "sglang_page_size"
@@ -194,4 +205,5 @@ EXTRAS = {
     "info": Extra(("server_info", "get_server_info"), ServerInfo, max_age=600),
     "loads": Extra(("v1/loads",), Loads, max_age=0, when=_may_be_stale),
 }
-ADAPTER = Adapter("sglang", "sglang_", FAMILIES, read, EXTRAS, labels=LABELS)
+PUBLISHERS = PublisherQuery(EXTRAS["info"], read_publishers, TOO_OLD)
+ADAPTER = Adapter("sglang", "sglang_", FAMILIES, read, EXTRAS, labels=LABELS, publishers=PUBLISHERS)

@@ -4,6 +4,7 @@ from ..adapter import EVENTS_FIX, Adapter, Reading, histogram, replicas, summary
 from ..page import LabelRoles, Page, product, share
 from . import _vllm_hits, _vllm_tiers
 from ._vllm_config import CONFIG, CacheSettings, caches_prefixes, settings_of
+from ._vllm_publishers import PUBLISHERS
 
 USAGE = ("vllm_kv_cache_usage_perc", "vllm_gpu_cache_usage_perc")
 RUNNING, WAITING = "vllm_num_requests_running", "vllm_num_requests_waiting"
@@ -115,4 +116,4 @@ def _is_at_most(bound: str, limit: int) -> bool:
         return False
 
 
-ADAPTER = Adapter("vllm", "vllm_", FAMILIES, read, labels=LABELS)
+ADAPTER = Adapter("vllm", "vllm_", FAMILIES, read, labels=LABELS, publishers=PUBLISHERS)

@@ -57,7 +57,8 @@ def collect_sources(snapshot: Snapshot) -> Iterator[Sample]:
             yield Sample(SIGNAL_ABSENT, source.identity, _labels(signal=signal, reason=reason), 1)
     for name, ranks in ranks_of.items():
         identity = Labels(source=name)
-        yield Sample(SOURCE_UP, identity, NO_LABELS, int(not any(rank.down for rank in ranks)))
+        if not any(rank.unread for rank in ranks):
+            yield Sample(SOURCE_UP, identity, NO_LABELS, int(not any(rank.down for rank in ranks)))
         if times := [rank.reported_at for rank in ranks if rank.reported_at is not None]:
             yield Sample(LAST_REPORT, identity, NO_LABELS, max(times))
 

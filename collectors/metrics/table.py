@@ -110,6 +110,9 @@ EVENT_SAMPLE = metric("kvgauge_event_sample_ratio", "The share of blocks that is
 EVENT_RANKS = metric(
     "kvgauge_event_ranks", "Ranks whose KV events are in this state. In known, every device scale counts."
 )
+DISCOVERY_SUCCESS = metric("kvgauge_discovery_success", "1 while discovery works, and 0 while it keeps old targets.")
+DISCOVERY_TARGETS = metric("kvgauge_discovery_targets", "Discovered engines that are followed.")
+DISCOVERY_SKIPPED = metric("kvgauge_discovery_skipped_targets", "Discovered engines that are not. The log says why.")
 COLLECTOR_SUCCESS = metric("kvgauge_scrape_collector_success", "1 if the collector worked in this scrape, else 0.")
 COLLECTOR_DURATION = metric("kvgauge_scrape_collector_duration_seconds", "Time that the collector took in this scrape.")
 
@@ -127,6 +130,7 @@ EXPORTER_METRICS = {
     REPORTS_REFUSED: ("reason",),
     **dict.fromkeys((EVENT_BATCHES, EVENTS_MALFORMED, EVENT_GAPS, EVENT_BLOCKS, EVENT_SAMPLE), ("source",)),
     EVENT_RANKS: ("source", "state"),
+    **dict.fromkeys((DISCOVERY_SUCCESS, DISCOVERY_TARGETS, DISCOVERY_SKIPPED), ("mechanism",)),
     COLLECTOR_SUCCESS: ("collector",),
     COLLECTOR_DURATION: ("collector",),
 }

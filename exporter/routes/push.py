@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import itertools
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -40,9 +40,7 @@ def json_response(content: object, status: int = 200) -> web.Response:
 class PushRoutes:
     """The push API: posting, listing and deleting reports, with the counters of what it accepted and refused."""
 
-    def __init__(
-        self, store: PushedReports, max_body: int, upstreams: Collection[str], token_file: Path | None
-    ) -> None:
+    def __init__(self, store: PushedReports, max_body: int, upstreams: Container[str], token_file: Path | None) -> None:
         self._store = store
         self._bodies = BodyReader(max_body)
         self._arrivals = Arrivals()
@@ -152,4 +150,6 @@ class PushRoutes:
 
     def _check_owner(self, name: str | None) -> None:
         if name in self._upstreams:
-            raise RefusalError(409, "conflict", f"source: {name!r} is the name of an --upstream; choose another")
+            raise RefusalError(
+                409, "conflict", f"source: {name!r} is an --upstream or a discovered engine; choose another"
+            )

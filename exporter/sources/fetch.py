@@ -1,6 +1,7 @@
 """Fetching from an upstream, within a limit on size. No message from here contains a credential."""
 
 import base64
+import errno
 import gzip
 import io
 import os
@@ -38,6 +39,10 @@ class FetchError(Exception):
         super().__init__(message)
         self.reason = reason
         self.status = status
+
+
+class OwnLimitError(FetchError):
+    """A fetch that failed for want of something in this process, which says nothing about the upstream."""
 
 
 @dataclass(frozen=True)
@@ -161,6 +166,8 @@ def _redirect(url: URL, location: str) -> URL:
 
 def _connection_error(error: Exception) -> FetchError:
     """The error in our own words, because aiohttp's messages may quote the URL or the headers."""
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        return OwnLimitError("stale", "kvgauge has too many files open; raise its limit, as with ulimit -n")
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         cause = getattr(error.certificate_error, "verify_message", "unknown cause")
         return FetchError("unreachable", f"its certificate is not trusted ({cause}); give its CA file")

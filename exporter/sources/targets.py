@@ -1,20 +1,25 @@
-"""All the upstreams that the sidecar reads, with their metrics pages and their KV events."""
+"""All the upstreams that the sidecar reads, named by a flag or discovered, with their pages and their KV events."""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from functools import partial
 from typing import TYPE_CHECKING
 
 from yarl import URL
 
-from ...collectors.metrics.samples import Collector
+from ...collectors.metrics.samples import Collector, Sample
 from ...collectors.snapshot import Source
-from ..settings import UpstreamSettings
-from .event_feeds import EventFeeds
+from ..settings import Settings
+from .clock import UpstreamClock
+from .endpoints import Endpoints
 from .fetch import UpstreamClient, open_session
+from .pushed import PushedReports
 
+# The adapters, the tracker, ZeroMQ and discovery are imported when first used, since few sidecars need them all.
 if TYPE_CHECKING:
+    from .discovered_set import DiscoveredSet
+    from .event_feed import EventFeed
+    from .event_hub import EventHub
     from .target import Target
 
 # The share of the scraper's timeout that is kept back for rendering and sending our own page.
@@ -22,44 +27,110 @@ SCRAPE_MARGIN = 0.2
 
 
 class TargetSet:
-    """A ``Target`` for each ``--upstream`` flag, and the KV event feeds that belong to them."""
+    """A ``Target`` for each ``--upstream`` flag, which is read at each scrape, and the discovered ones, which are not.
 
-    def __init__(self, settings: UpstreamSettings) -> None:
+    ``descriptors`` is the limit on open files. The constructor raises ``ValueError`` if a setting is wrong.
+    """
+
+    def __init__(self, settings: Settings, pushed: PushedReports, descriptors: int) -> None:
         settings.check()
-        self._events = EventFeeds(
-            settings.events, settings.events_bind, settings.events_replay, settings.events_max_blocks
-        )
-        self._upstreams = {name: self._target(name, url, settings) for name, url in settings.upstream}
-        self.collect: Collector = self._events.collect
+        self._settings = settings
+        self._descriptors = descriptors
+        self._clock = UpstreamClock()
+        self._hub: EventHub | None = None
+        self._upstreams = {name: self._target(name, url) for name, url in settings.upstream}
+        self._discovered: DiscoveredSet | None = None
+        # Collectors run on another thread, and replicas may be touched only on this one. So a scrape takes these first.
+        self._event_samples: list[Sample] = []
+        self._discovery_samples: list[Sample] = []
+        self.collectors: dict[str, Collector] = {"events": lambda _: self._event_samples}
+        if settings.discovery_file or settings.discovery_kubernetes_selector:
+            self._discovered = self._discover(pushed)
+            self.collectors["discovery"] = lambda _: self._discovery_samples
 
-    def _target(self, name: str, url: URL, settings: UpstreamSettings) -> "Target":
-        from .target import Target  # A sidecar without upstreams never loads the adapters.
-
-        token_file, ca_file = dict(settings.upstream_token_file).get(name), dict(settings.upstream_ca_file).get(name)
-        client = UpstreamClient(url, settings.upstream_max_size, token_file, ca_file)
-        join = partial(self._events.join, name) if name in self._events else None
-        return Target(name, client, settings.upstream_timeout, join)
+    def __contains__(self, name: object) -> bool:
+        return name in self._upstreams or (self._discovered is not None and name in self._discovered.targets)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        async with open_session() as self._session:
-            self._events.start()
-            watchers = [asyncio.create_task(self._watch(name)) for name in self._upstreams if name in self._events]
+        async with open_session() as self._session, asyncio.TaskGroup() as group:
+            if self._hub:
+                self._hub.start()
+            tasks = [group.create_task(self._watch(each, each.feed)) for each in self._upstreams.values() if each.feed]
+            if self._discovered:
+                tasks.append(group.create_task(self._discovered.run(self._session)))
             try:
                 yield
             finally:
-                for watcher in watchers:
-                    watcher.cancel()
-                await self._events.stop()
+                for task in tasks:
+                    task.cancel()
+                if self._hub:
+                    await self._hub.stop()
 
     async def sources(self, scrape_timeout: float | None) -> list[Source]:
         wait = scrape_timeout and scrape_timeout * (1 - SCRAPE_MARGIN)
-        read = await asyncio.gather(*(each.sources(self._session, wait) for each in self._upstreams.values()))
+        targets = list(self._upstreams.values())
+        read = await asyncio.gather(*(each.sources(self._session, wait) for each in targets))
+        if self._discovered:
+            targets += self._discovered.targets.values()
+            read += [target.latest() for target in self._discovered.targets.values()]
+            self._discovery_samples = list(self._discovered.samples())
+        self._event_samples = [sample for target in targets if target.feed for sample in target.feed.samples()]
         return [source for sources in read for source in sources]
 
-    async def _watch(self, name: str) -> None:
-        """Fetch a page outside a scrape when the events need one: it gives the ranks, capacity and first counts."""
+    def warnings(self) -> list[str]:
+        return self._discovered.warnings() if self._discovered else []
+
+    def _events(self) -> "EventHub":
+        from .event_hub import EventHub
+
+        if self._hub is None:
+            settings = self._settings
+            self._hub = EventHub(settings.events_max_blocks, settings.events_inspect_tokens, self._descriptors)
+        return self._hub
+
+    def _target(self, name: str, url: URL) -> "Target":
+        from .target import Target
+
+        settings = self._settings
+        token_file, ca_file = dict(settings.upstream_token_file).get(name), dict(settings.upstream_ca_file).get(name)
+        client = UpstreamClient(url, settings.upstream_max_size, token_file, ca_file)
+        return Target(name, client, settings.upstream_timeout, self._clock, self._feed(name))
+
+    def _feed(self, name: str) -> "EventFeed | None":
+        settings = self._settings
+        live = [(endpoint, False) for named, endpoint in settings.events if named == name]
+        live += [(endpoint, True) for named, endpoint in settings.events_bind if named == name]
+        replays = [endpoint for named, endpoint in settings.events_replay if named == name]
+        if replays and not live:
+            raise ValueError(f"--events.replay {name}=... needs --events or --events.bind for {name} too")
+        if len(replays) not in (0, len(live)):
+            raise ValueError(f"give {name} one --events.replay for each of its event endpoints, or none")
+        if not live:
+            return None
+        from .event_feed import EventFeed
+
+        ranks = [Endpoints(each, replays[rank] if replays else None, bind) for rank, (each, bind) in enumerate(live)]
+        return EventFeed(name, self._events(), ranks)
+
+    def _discover(self, pushed: PushedReports) -> "DiscoveredSet":
+        from .discovered import DiscoveredTarget
+        from .discovered_set import DiscoveredSet, discoveries_in
+
+        settings, hub = self._settings, self._events()
+        reserved = dict.fromkeys(self._upstreams, "an --upstream") | dict.fromkeys(
+            settings.push_expect, "--push.expect"
+        )
+        return DiscoveredSet(
+            discoveries_in(settings),
+            lambda engine: DiscoveredTarget(engine, settings, self._clock, hub),
+            reserved,
+            pushed,
+        )
+
+    async def _watch(self, target: "Target", feed: "EventFeed") -> None:
+        """Fetch a page outside a scrape when the events need one."""
         while True:
-            if self._events.needs_page(name):
-                await self._upstreams[name].sources(self._session)
+            if feed.needs_page:
+                await target.sources(self._session)
             await asyncio.sleep(1)

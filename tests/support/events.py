@@ -52,6 +52,7 @@ class Publisher:
         self._live = self._context.socket(zmq.XPUB)
         self._live.sndhwm = 0
         self._live.xpub_verbose = 1
+        self._live.ipv6 = "[" in endpoint
         (self._live.connect if connect else self._live.bind)(endpoint)
         self.endpoint = self._live.last_endpoint.decode()
         self._router = self._context.socket(zmq.ROUTER)
@@ -73,10 +74,10 @@ class Publisher:
         self._thread.join()
         self._context.destroy(linger=0)
 
-    def wait_for_subscriber(self):
+    def wait_for_subscriber(self, leaving=False):
         while True:
-            assert self._live.poll(30_000), "nobody subscribed"
-            if self._live.recv().startswith(b"\1"):
+            assert self._live.poll(30_000), "no subscriber came or left"
+            if self._live.recv().startswith(b"\0" if leaving else b"\1"):
                 return
 
     def send(self, *messages):

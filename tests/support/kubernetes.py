@@ -158,8 +158,13 @@ class Cluster(contextlib.ExitStack):
             "service-account-key-file": key,
             "service-account-signing-key-file": key,
         }
-        api = Process([tool("kube-apiserver"), *(f"--{name}={value}" for name, value in flags.items())])
-        self.enter_context(api).wait_until(self._ready, timeout=120)
+        self._api_command = [tool("kube-apiserver"), *(f"--{name}={value}" for name, value in flags.items())]
+        self.resume()
+
+    def resume(self):
+        """Start ``api_server``, also after a test has stopped it."""
+        self.api_server = self.enter_context(Process(self._api_command))
+        self.api_server.wait_until(self._ready, timeout=120)
 
     def _ready(self):
         with contextlib.suppress(Refused):

@@ -1,5 +1,6 @@
 """An upstream's HTTP server, on loopback, serving captures or whatever a test gives it."""
 
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -21,7 +22,7 @@ def copies(folder):
 class FakeUpstream:
     """``routes`` maps a path to its text, or to a function that answers the request itself."""
 
-    def __init__(self, page=None, tls=None):
+    def __init__(self, page=None, tls=None, host="127.0.0.1", port=0):
         self.routes = {} if page is None else {"/metrics": page}
         self.requests = []
         self.closing = threading.Event()
@@ -49,10 +50,16 @@ class FakeUpstream:
             def log_message(self, *_):
                 pass
 
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        class LoopbackServer(ThreadingHTTPServer):
+            address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            request_queue_size = 1024
+
+        self._server = LoopbackServer((host, port), Handler)
         if tls:
             self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
-        self.base = f"http{'s' if tls else ''}://127.0.0.1:{self._server.server_port}"
+        self.port = self._server.server_port
+        self.address = f"[{host}]:{self.port}" if ":" in host else f"{host}:{self.port}"
+        self.base = f"http{'s' if tls else ''}://{self.address}"
         self.url = f"{self.base}/metrics"
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 

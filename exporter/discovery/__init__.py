@@ -1,0 +1,1 @@
+"""Finding the engines to follow, in a file or among Kubernetes pods."""
