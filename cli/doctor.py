@@ -57,10 +57,10 @@ def doctor(
     if as_json:
         click.echo(msgspec.json.format(msgspec.json.encode(found)))
     else:
-        click.echo(
-            "\n\n".join([*map(_describe, found.sources), *map(_describe_model, found.models)])
-            or "This sidecar has no source yet."
-        )
+        parts = [*map(_describe, found.sources), *map(describe_model, found.models)]
+        click.echo("\n\n".join(parts) or "This sidecar has no source yet.")
+        for warning in found.warnings:
+            click.echo(f"\n{_row('warning', warning, 'red')}")
     if unmet := _unmet(found.sources, require):
         raise click.ClickException(f"required, but absent: {'; '.join(unmet)}")
 
@@ -82,8 +82,9 @@ def _plain(text: str | None) -> str:
 
 
 def _describe(found: Diagnosis) -> str:
+    state = "not read in time" if found.unread else "down"
     facts = [
-        " ".join(filter(None, (found.backend, found.version))) if found.up else "down",
+        " ".join(filter(None, (found.backend, found.version))) if found.up else state,
         found.model and f"model {found.model}",
         found.dp_rank and f"rank {found.dp_rank}",
         found.prefix_cache_backend and f"{found.prefix_cache_backend} prefix cache",
@@ -104,7 +105,7 @@ def _describe(found: Diagnosis) -> str:
     return "\n".join(lines + [_row("warning", warning, "red") for warning in found.warnings])
 
 
-def _describe_model(found: ModelMisses) -> str:
+def describe_model(found: ModelMisses) -> str:
     name = f"model {found.model}" if found.model else "all sources"
     title = click.style(_plain(f"{name}: {found.replicas} of {found.all_replicas} replicas together"), bold=True)
     details = [_row("", detail) for detail in found.finding.details]

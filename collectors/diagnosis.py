@@ -23,6 +23,7 @@ class Diagnosis(Struct):
     signals: dict[str, Finding]
     misleading: tuple[MisleadingFigure, ...]
     warnings: tuple[str, ...]
+    unread: bool = False  # The sidecar has fallen behind, so it does not know whether the source is up.
 
 
 class ModelMisses(Struct):
@@ -32,6 +33,19 @@ class ModelMisses(Struct):
     replicas: int
     all_replicas: int
     finding: Finding
+
+
+class Status(Struct, omit_defaults=True):
+    """The diagnosis of every source, the sums for each model, and the warnings that belong to no source."""
+
+    sources: list[Diagnosis]
+    models: tuple[ModelMisses, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def diagnose_all(snapshot: Snapshot) -> Status:
+    sources = [diagnose(snapshot, source) for source in snapshot.sources]
+    return Status(sources, tuple(misses_by_model(snapshot)), tuple(snapshot.warnings))
 
 
 def misses_by_model(snapshot: Snapshot) -> list[ModelMisses]:
@@ -73,4 +87,5 @@ def diagnose(snapshot: Snapshot, source: Source) -> Diagnosis:
         signals=findings,
         misleading=advice.misleading,
         warnings=(*advice.warnings, *contradictions),
+        unread=source.unread,
     )

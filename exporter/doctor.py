@@ -8,7 +8,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from ..collectors.diagnosis import Diagnosis, ModelMisses, diagnose, misses_by_model
+from ..collectors.diagnosis import Status, diagnose_all
 from ..collectors.page import Page, PageError
 from ..collectors.sidecar_page import is_sidecar, read_sidecar_page
 from ..collectors.snapshot import Snapshot
@@ -25,26 +25,19 @@ _PAGES = ("prometheus/metrics", "metrics", "v1/metrics")
 _MAX_SIZE = 64 * 2**20
 
 
-class Examination(msgspec.Struct):
-    """All that doctor found. It is also the answer of a sidecar's status API."""
-
-    sources: list[Diagnosis]
-    models: list[ModelMisses] = []
-
-
-def diagnose_file(file: IO[bytes], name: str) -> Examination:
+def diagnose_file(file: IO[bytes], name: str) -> Status:
     """Diagnose a saved page. Raises ``ValueError`` with a message for the user, as ``diagnose_url`` does."""
     try:
         text = page_text(file.read(_MAX_SIZE + 1), _MAX_SIZE)
         page = parse(text)
         if is_sidecar(page):
-            return _examine(read_sidecar_page(text))
-        return _examine(Snapshot(PageHistory(SOURCE).sources(detect(page), {}, None)))
+            return diagnose_all(read_sidecar_page(text))
+        return diagnose_all(Snapshot(PageHistory(SOURCE).sources(detect(page), {}, None)))
     except (FetchError, PageError) as error:
         raise ValueError(f"cannot read {name}: {error}") from None
 
 
-async def diagnose_url(url: URL, timeout: float, token_file: Path | None, ca_file: Path | None) -> Examination:
+async def diagnose_url(url: URL, timeout: float, token_file: Path | None, ca_file: Path | None) -> Status:
     """Diagnose a server. ``url`` is its metrics page, or just its address."""
     candidates = [url / path for path in _PAGES] if url.path in ("", "/") else [url]
     async with open_session() as session:
@@ -54,7 +47,7 @@ async def diagnose_url(url: URL, timeout: float, token_file: Path | None, ca_fil
                     session, [UpstreamClient(each, _MAX_SIZE, token_file, ca_file) for each in candidates]
                 )
             if is_sidecar(page):
-                return await _ask_sidecar(session, client, timeout) or _examine(read_sidecar_page(body.text))
+                return await _ask_sidecar(session, client, timeout) or diagnose_all(read_sidecar_page(body.text))
         except TimeoutError:
             raise ValueError(f"cannot read {without_secrets(url)}: it did not answer within {timeout:g}s") from None
         except (FetchError, PageError) as error:
@@ -62,7 +55,7 @@ async def diagnose_url(url: URL, timeout: float, token_file: Path | None, ca_fil
         sources = await Target(SOURCE, client, timeout, UpstreamClock()).sources(session)
     if sources[0].down:
         raise ValueError(sources[0].advice.warnings[0])
-    return _examine(Snapshot(sources))
+    return diagnose_all(Snapshot(sources))
 
 
 async def _find_page(
@@ -79,15 +72,11 @@ async def _find_page(
     raise errors[_PAGES.index("metrics") if len(errors) > 1 else 0]
 
 
-async def _ask_sidecar(session: aiohttp.ClientSession, client: UpstreamClient, timeout: float) -> Examination | None:
+async def _ask_sidecar(session: aiohttp.ClientSession, client: UpstreamClient, timeout: float) -> Status | None:
     """A sidecar's own diagnosis. Unlike its metrics page, it has the fixes and the upstreams' misleading figures."""
     try:
         async with asyncio.timeout(timeout):
             body = await client.get(session, client.beside(STATUS_API.lstrip("/")))
-        return msgspec.json.decode(body.text, type=Examination)
+        return msgspec.json.decode(body.text, type=Status)
     except (FetchError, TimeoutError, msgspec.DecodeError):
         return None
-
-
-def _examine(snapshot: Snapshot) -> Examination:
-    return Examination([diagnose(snapshot, source) for source in snapshot.sources], misses_by_model(snapshot))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import msgspec
 from aiohttp import web
 
-from ...collectors.diagnosis import diagnose, misses_by_model
+from ...collectors.diagnosis import diagnose_all, misses_by_model
 from ...collectors.signals import SIGNALS
 from ...collectors.snapshot import Snapshot
 from ...collectors.wording import percent
@@ -58,8 +58,7 @@ class StatusRoutes:
         snapshot = await self._snapshot(None)
 
         def body() -> Iterator[bytes]:
-            sources = [diagnose(snapshot, source) for source in snapshot.sources]
-            yield msgspec.json.encode({"sources": sources, "models": misses_by_model(snapshot)}) + b"\n"
+            yield msgspec.json.encode(diagnose_all(snapshot)) + b"\n"
 
         await self._streamer.send(request, response, body())
         return response
@@ -67,7 +66,8 @@ class StatusRoutes:
 
 def status_page(snapshot: Snapshot, telemetry_path: str) -> str:
     cards = [make_card(snapshot, source) for source in snapshot.sources]
-    return _template().render(cards=cards, models=misses_by_model(snapshot), telemetry_path=telemetry_path)
+    models = misses_by_model(snapshot)
+    return _template().render(cards=cards, models=models, warnings=snapshot.warnings, telemetry_path=telemetry_path)
 
 
 @cache

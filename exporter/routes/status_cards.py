@@ -52,7 +52,7 @@ def make_card(snapshot: Snapshot, source: Source) -> Card:
     ]
     return Card(
         diagnosis=found,
-        state="down" if source.down else "finished" if report.final else "up",
+        state="unread" if source.unread else "down" if source.down else "finished" if report.final else "up",
         facts=[fact for fact in facts if fact],
         fills=_tier_fills(report),
         hit_ratios=hit_ratios(report),
