@@ -1,6 +1,7 @@
 """Discovery from a file in Prometheus's ``file_sd`` format."""
 
 import asyncio
+import ipaddress
 import re
 from pathlib import Path
 from typing import Any
@@ -109,6 +110,8 @@ def _engine(address: str, labels: dict[str, str]) -> ListedEngine:
     if len(source := labels.get("source", address)) > MAX_NAME_LENGTH:
         raise ValueError(f"the source of {address} has over {MAX_NAME_LENGTH} characters; shorten it")
     try:
+        if address.startswith("["):
+            ipaddress.IPv6Address(found[1][1:-1])
         url = URL(f"{scheme}://{address}/{labels.get('__metrics_path__', '/metrics').removeprefix('/')}")
     except ValueError:
         raise ValueError(f"the target {address!r} does not have a valid host") from None
