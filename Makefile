@@ -25,11 +25,12 @@ lint: $(READY)
 	mkdir -p build/types && ln -sfn ../.. build/types/kvgauge
 	$(BIN)/mypy $(PACKAGES)
 
-# The peers are Pushgateway, which .ci/install-tools installs, and kvcache-simulator.
+# The peers are Pushgateway and Prometheus, which .ci/install-tools installs, and kvcache-simulator.
 bench: $(READY)
 	$(BIN)/python -m benchmarks.sidecar scrape start idle decoding
 	$(BIN)/python -m benchmarks.upstreams
 	$(BIN)/python -m benchmarks.events
+	$(BIN)/python -m benchmarks.fleet
 
 bench-engine: $(READY)
 	$(BIN)/python -m benchmarks.engine

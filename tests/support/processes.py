@@ -74,6 +74,9 @@ class Process:
     def descriptors(self):
         return len(list(Path(f"/proc/{self.process.pid}/fd").iterdir()))
 
+    def threads(self):
+        return len(list(Path(f"/proc/{self.process.pid}/task").iterdir()))
+
     def stop(self):
         """Its exit status after SIGTERM."""
         self.process.terminate()

@@ -7,7 +7,6 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 from yarl import URL
 
@@ -37,7 +36,7 @@ def test_400_upstreams_with_events_need_few_threads_and_more_than_the_usual_open
                 publisher.wait_for_subscriber()
             publisher.send(batch(0, stored(1)))
             page = scrape_when(sidecar, lambda page: len(page.find("kvcache_tier_blocks")) == 400)
-            threads = len(list(Path(f"/proc/{sidecar.process.pid}/task").iterdir()))
+            threads = sidecar.threads()
     assert (page.by("source", UP), threads < 24) == (dict.fromkeys(names, 1), True)
 
 
