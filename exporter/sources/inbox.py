@@ -45,6 +45,9 @@ class Inbox:
         self._on_message = on_message or self.wake
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[bool] | None = None
+        self._is_readable = False  # Asking the socket is a system call, so a yes is kept until it has been used.
+        self._deadline = 0.0
+        self._timer: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> "Inbox":
         self._loop.add_reader(self._descriptor, self._check)
@@ -52,12 +55,14 @@ class Inbox:
 
     def __exit__(self, *_: object) -> None:
         self._loop.remove_reader(self._descriptor)
+        if self._timer:
+            self._timer.cancel()
 
     def receive(self) -> list[bytes] | None:
         """The next message's frames, if one is there."""
-        if not self._has_message():
+        if not (self._is_readable or self._ask()):
             return None
-        frames, more = [], True
+        frames, more, self._is_readable = [], True, False
         while more:
             frame = self._socket.recv(_NO_WAIT, copy=False)
             frames.append(frame.bytes)
@@ -65,23 +70,30 @@ class Inbox:
         return frames
 
     async def wait(self, timeout: float) -> bool:
-        """Wait for a message or for ``wake``, and say whether either came. Call it once ``receive`` has given None."""
-        self._waiter = self._loop.create_future()
-        timer = self._loop.call_later(timeout, self.wake, False)
-        try:
-            return await self._waiter or self._has_message()
-        finally:
-            timer.cancel()
+        """Wait for a message or for ``wake``, and say whether either came. Call it once ``receive`` has given None.
+
+        One timer serves many waits, so ``timeout`` must be the same each time.
+        """
+        self._waiter, self._deadline = self._loop.create_future(), self._loop.time() + timeout
+        self._timer = self._timer or self._loop.call_at(self._deadline, self._time_out)
+        return await self._waiter or self._ask()
 
     def wake(self, has_news: bool = True) -> None:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(has_news)
 
+    def _time_out(self) -> None:
+        is_early = self._loop.time() < self._deadline
+        self._timer = self._loop.call_at(self._deadline, self._time_out) if is_early else None
+        if not is_early:
+            self.wake(False)
+
     def _check(self) -> None:
         # The descriptor signals a change only once, and stays readable until the socket has been asked about it.
-        if self._has_message():
+        if self._ask():
             self._on_message()
 
-    def _has_message(self) -> bool:
+    def _ask(self) -> bool:
         events = self._socket.get(_EVENTS)
-        return isinstance(events, int) and events & _READABLE > 0
+        self._is_readable = isinstance(events, int) and events & _READABLE > 0
+        return self._is_readable
