@@ -150,6 +150,9 @@ class LoadedPromptCaches:
     def has(self, key: bytes, group: int) -> bool:
         return (key, group) in self._pages and not self._pages[key, group][0].bad
 
+    def is_damaged(self, key: bytes, group: int) -> bool:
+        return (key, group) in self._pages and self._pages[key, group][0].bad
+
     def read(self, key: bytes, group: int, target: torch.Tensor) -> None:
         """Fill a page, checked. A shard that is damaged or gone is not tried again."""
         shard, index, plain_key = self._pages[key, group]

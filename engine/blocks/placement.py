@@ -6,6 +6,7 @@ import time
 from ...reports.tiers import MEMORY_TIERS, TIERS, Tier
 from ..errors import LostCopyError, StorageError
 from ..telemetry.counters import Counters
+from ..telemetry.losses import Losses
 from .catalog import Catalog
 from .page import KVPage
 from .policy import EvictionPolicy
@@ -22,10 +23,16 @@ class Placement:
     """
 
     def __init__(
-        self, tiers: TierSet, catalog: Catalog, policy: EvictionPolicy, transfers: Transfers, counters: Counters
+        self,
+        tiers: TierSet,
+        catalog: Catalog,
+        policy: EvictionPolicy,
+        transfers: Transfers,
+        counters: Counters,
+        losses: Losses,
     ) -> None:
         self._tiers, self._catalog, self._policy = tiers, catalog, policy
-        self._transfers, self._counters = transfers, counters
+        self._transfers, self._counters, self._losses = transfers, counters, losses
 
     def free_slot(self, tier: Tier, *, live: bool) -> bool:
         """Make sure that a memory tier has a free slot. Pages of running requests move only if ``live`` allows it."""
@@ -203,6 +210,7 @@ class Placement:
         return None
 
     def _evict(self, page: KVPage) -> None:
+        self._losses.record(page.key, page.group, "evicted")
         self.drop(page)
         # Every group has a page for the same tokens, so only the first group's count.
         tokens = page.tokens if page.group == 0 else 0

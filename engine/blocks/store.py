@@ -16,6 +16,7 @@ from ..errors import BudgetError, CacheError, LostCopyError, StorageError, Unsup
 from ..interrupts import uninterrupted
 from ..layout.groups import Layout
 from ..telemetry.counters import Counters
+from ..telemetry.losses import Losses
 from ..tiers.device_copy import copier_for
 from .catalog import Catalog
 from .page import KVPage
@@ -38,7 +39,8 @@ class PageStore:
         policy = EvictionPolicy()
         self.catalog = Catalog(layout, counters, policy, config.protected_prefix_blocks)
         self.transfers = Transfers(tiers, self.catalog, counters, config.disk_queue_capacity, self._apply_finished)
-        self.placement = Placement(tiers, self.catalog, policy, self.transfers, counters)
+        self.losses = Losses(tiers.total_slots)
+        self.placement = Placement(tiers, self.catalog, policy, self.transfers, counters, self.losses)
         self.chunk_pages = layout.blocks(config.prefill_chunk_tokens) * len(layout.groups)
         self.closed = False
         self._clock = itertools.count(1)
@@ -133,6 +135,8 @@ class PageStore:
             page.sealed, page.key = True, None if existing else key
             page.resume_point |= resume_point
         if existing is None:
+            if key:
+                self.losses.forget(key, page.group)
             return page
         self.hold(existing, page.index, resume_point=resume_point)
         if not existing.in_memory:
@@ -146,6 +150,7 @@ class PageStore:
 
     def reopen(self, page: KVPage) -> None:
         """Let a sealed page's only user write to it again. Its key and its stored copy no longer describe it."""
+        self.losses.record(page.key, page.group, "evicted")  # A page with a key is reopened only for lack of room.
         self.placement.remove_stored_copy(page)
         with self.catalog.changing(page):
             page.sealed, page.key, page.resume_point = False, None, False
@@ -166,6 +171,7 @@ class PageStore:
             reusable = page.key is not None and (page.resume_point or not left_window)
             page.last_used, page.resume_point = next(self._clock), reusable
         if not reusable:
+            self.losses.record(page.key, page.group, "passed")
             self.placement.drop(page)
 
     def pin(self, page: KVPage, change: int) -> None:
@@ -177,6 +183,7 @@ class PageStore:
         logger.warning("%s", error)
         self.counters.count(page.group, failures=1)
         if isinstance(error, LostCopyError) and (tier := page.stored_in):
+            self.losses.record(page.key, page.group, "cleared")
             with self.catalog.changing(page):
                 # The recomputed page needs this address. Until its last user leaves, this one gets an empty slot.
                 self.tiers.remove(page, tier)

@@ -1,5 +1,6 @@
 """One forward call's arguments: whether its KV can be shared, and how it is cut into chunks."""
 
+from itertools import compress
 from typing import Any
 
 import torch
@@ -80,6 +81,23 @@ class ForwardCall:
     def padding(self) -> list[int]:
         """Each row's leading masked columns."""
         return [0] * self.rows if self.mask is None else leading(~self.mask)
+
+    def tokens_from(self, columns: list[int]) -> list[tuple[int, ...]]:
+        """Each row's token ids from its column in ``columns`` on, less those that the mask hides."""
+        assert self.ids is not None
+        rows = zip(self.ids.tolist(), columns, strict=True)
+        if self.mask is None:
+            return [tuple(ids[column:]) for ids, column in rows]
+        masks = self.mask.tolist()
+        return [tuple(compress(ids[column:], mask[column:])) for (ids, column), mask in zip(rows, masks, strict=True)]
+
+    def prompt_tokens(self) -> int:
+        """The tokens of a request's first call, without padding. Beams and samples of one prompt count once."""
+        if self.ids is not None:
+            return sum(map(len, set(self.tokens_from([0] * self.rows))))
+        embeds = self.arguments["inputs_embeds"]
+        lengths = [self.width] * self.rows if self.mask is None else self.mask.sum(-1).tolist()
+        return sum(n for row, n in enumerate(lengths) if not (row and torch.equal(embeds[row], embeds[row - 1])))
 
     def shareable_until(self, padding: list[int]) -> list[int]:
         """For each row, the first column whose KV depends on more than token ids, through the mask or positions."""

@@ -27,7 +27,8 @@ class ForwardHandler:
         self._facts, self._fingerprint, self._runner = facts, fingerprint, runner
         self._hooks = HookWatcher(facts.model)
         self.positions = RequestPositions(facts.model) if facts.keeps_rope_deltas else None
-        self._looked_up = False
+        self._looked_up = self._has_held_tokens = False
+        self._prompts: list[LookupPrompt] = []  # Those that were looked up, while their blocks are being shared.
         # Whether the model's own attention runs in this call, and so needs each layer's KV as whole tensors.
         self.gathers = False
         runner.cleanup.enter_context(intercept_forward(facts.model))
@@ -36,14 +37,36 @@ class ForwardHandler:
         if self.positions:
             runner.cleanup.enter_context(renumber_prompts(facts.model))
 
-    def look_up(self, call: ForwardCall, max_columns: int) -> None:
+    def look_up(self, call: ForwardCall, max_columns: int, *, model_changed: bool = False) -> None:
         """Begin the request with the longest cached prefix of the call's tokens, up to ``max_columns``."""
         self._looked_up = True
-        self._runner.begin(call.rows, call.width)
-        if self._runner.root and call.ids is not None and not (call.needs_own_attention or self._is_private(call)):
-            padding = call.padding()
-            rows = zip(call.ids.tolist(), padding, call.shareable_until(padding), strict=True)
-            self._runner.reuse_prefix([LookupPrompt(pad, tuple(ids[pad:end])) for ids, pad, end in rows], max_columns)
+        batch = self._runner.begin(call.rows, call.width)
+        if not self._runner.root:
+            return
+        if obstacle := self._obstacle(call, model_changed):
+            self._runner.bypass(call.prompt_tokens(), obstacle)
+            return
+        assert call.ids is not None
+        padding = call.padding()
+        ends = call.shareable_until(padding)
+        rows = zip(call.ids.tolist(), padding, ends, call.tokens_from(ends), strict=True)
+        self._prompts = [LookupPrompt(pad, tuple(ids[pad:end]), rest) for ids, pad, end, rest in rows]
+        self._runner.reuse_prefix(self._prompts, max_columns)
+        self._has_held_tokens = batch.columns > 0
+
+    def _obstacle(self, call: ForwardCall, model_changed: bool) -> str | None:
+        """Why none of the call's tokens can be looked up, if that is so."""
+        if model_changed:
+            return "the weights or adapters changed after the request began"
+        if call.ids is None:
+            return "the call has embeddings instead of token ids"
+        if call.needs_own_attention:
+            return "the call has arguments that its KV may depend on, such as images, token types or a 4-D mask"
+        if self._fingerprint.is_unrepeatable():
+            return "the model has dropout on, or its adapters are chosen row by row"
+        if self._is_private(call):
+            return "it is past the length at which the model's RoPE rescales"
+        return None
 
     def _is_private(self, call: ForwardCall) -> bool:
         """Whether the call's KV depends on more than its tokens so far, and so cannot be reused, chunked or shared."""
@@ -57,8 +80,11 @@ class ForwardHandler:
         self._check_model(model)
         call = ForwardCall(arguments, runner.columns(), facts.config)
         private, model_changed = self._is_private(call), not self._fingerprint.is_current()
-        if not (self._looked_up or model_changed):
-            self.look_up(call, call.skippable())
+        if not self._looked_up:
+            self.look_up(call, call.skippable(), model_changed=model_changed)
+        elif runner.root and self._has_held_tokens and not call.start:
+            self._has_held_tokens, self._prompts = False, []
+            runner.bypass(call.prompt_tokens(), "it went into a cache that was emptied: open another with cache_for")
         batch = runner.batch
         if batch is None or (not batch.columns and len(batch.rows) != call.rows):
             batch = runner.begin(call.rows, call.width)
@@ -81,6 +107,9 @@ class ForwardHandler:
                     "a hook changes this model's activations, and the reused prefix was computed without "
                     "that: give calls with such a hook a salt of their own"
                 )
+            if self._prompts:
+                runner.withhold(self._prompts, "a forward hook changes the model's activations")
+                self._prompts = []
             return [[]] * call.rows
 
         extension = Extension(
@@ -93,6 +122,7 @@ class ForwardHandler:
         )
         with self.positions.numbering(call) if self.positions else nullcontext():
             runner.extend(extension, run_chunk)
+        self._has_held_tokens = True
         return call.join(outputs)
 
     def _check_model(self, model: Any) -> None:

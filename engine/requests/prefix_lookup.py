@@ -7,6 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from ...reports.tiers import TIERS, Tier
+from ...reports.types import MissCause
 from ..blocks.block_table import BlockTable
 from ..blocks.keys import chain
 from ..blocks.page import KVPage
@@ -14,7 +15,9 @@ from ..blocks.store import PageStore
 from ..errors import LostCopyError, StorageError
 from ..prompt_cache import LoadedPromptCaches
 from ..telemetry.forecast import HitForecast
+from ..telemetry.misses import MissCounter
 from .batch import Batch
+from .miss_causes import Fate, causes_of
 
 logger = logging.getLogger(__name__)
 
@@ -22,10 +25,14 @@ _READ_AHEAD_BYTES = 256 << 20  # With no limit, a long prefix would push its own
 
 
 class LookupPrompt(NamedTuple):
-    """One row of a lookup: its leading padding, and the tokens after it whose KV depends only on their ids."""
+    """One row of a lookup: its leading padding, and the tokens after it whose KV depends only on their ids.
+
+    ``rest`` has the prompt's remaining tokens, which cannot be looked up.
+    """
 
     padding: int
     tokens: tuple[int, ...]
+    rest: tuple[int, ...]
 
 
 _Chains = dict[LookupPrompt, list[bytes]]
@@ -38,6 +45,7 @@ class PrefixLookup:
         self._store, self._layout = store, store.layout
         self._unreadable: set[tuple[bytes | None, int]] = set()  # Left out of this lookup, and tried in the next.
         self.prompt_caches = LoadedPromptCaches(store.layout, store.counters)
+        self._misses = MissCounter(store.counters)
         self.forecast: HitForecast | None = None
         if not store.layout.sliding:
             tiers = [tier for tier, backend in store.tiers.backends.items() if backend.slots]
@@ -58,20 +66,62 @@ class PrefixLookup:
             batch.truncate(0)
         batch.protect()
 
+        # Beams and samples of one prompt count as one lookup.
+        lookups = dict(zip(prompts, batch.rows, strict=True))
+        missed: Counter[MissCause] = Counter()
+        for prompt, row in lookups.items():
+            missed += self._missed(prompt, chains[prompt], row.length, max_columns - prompt.padding)
         hits: Counter[str] = Counter()
         with self._store.counters.lock:
-            # Beams and samples of one prompt count as one lookup.
-            for prompt, row in dict(zip(prompts, batch.rows, strict=True)).items():
-                hits["query_tokens"] += len(prompt.tokens)
+            for prompt, row in lookups.items():
+                hits["query_tokens"] += row.length
                 self._count_hits(row, found, hits)
                 same_prompt = [each for each, its in zip(batch.rows, prompts, strict=True) if its == prompt]
                 for group, pages in enumerate(row.pages):
                     gone = sum(not self._store.catalog.find(key, group) for key in chains[prompt][: len(pages)])
                     batch.count_passed(same_prompt, group, gone * size)
             self._store.counters.count_total(**hits)
+            self._misses.count(missed)
         if self.forecast:
             for prompt, keys in chains.items():
-                self.forecast.looked_up(keys, len(prompt.tokens), max(0, max_columns - prompt.padding))
+                tokens = len(prompt.tokens) + len(prompt.rest)
+                self.forecast.looked_up(keys, tokens, max(0, max_columns - prompt.padding))
+
+    def bypass(self, tokens: int, reason: str) -> None:
+        """Count the prompt tokens of a call that cannot use the cache at all."""
+        self._misses.explain_bypass(reason)
+        self._misses.count({"bypassed": tokens})
+        if self.forecast:
+            self.forecast.looked_up([], tokens, 0)
+
+    def withhold(self, root: bytes, prompts: Sequence[LookupPrompt], reason: str) -> None:
+        """Note that the blocks of prompts that were looked up stay private, so that a repeat is not taken for new."""
+        self._misses.explain_bypass(reason)
+        for prompt in prompts:
+            for key in chain(root, prompt.tokens, self._layout.block_tokens):
+                if self._fate_of(key, 0) != "cached":
+                    self._store.losses.record(key, 0, "bypassed")
+
+    def _missed(self, prompt: LookupPrompt, keys: list[bytes], hit: int, max_tokens: int) -> Counter[MissCause]:
+        """The causes of the tokens after the first ``hit``. The call allowed it to reuse ``max_tokens`` at most."""
+        reusable = max(hit, self._longest_prefix(keys, len(prompt.tokens) + len(prompt.rest) - 1))
+        missed = causes_of(self._layout, keys, reusable, len(prompt.tokens), self._fate_of)
+        missed["bypassed"] += reusable - hit + len(prompt.rest)
+        if prompt.rest:
+            self._misses.explain_bypass("it has tokens after a hole in the attention mask or an unusual position id")
+        if reusable > max(hit, max_tokens):
+            self._misses.explain_bypass("the call asks for outputs at tokens that are cached")
+        elif reusable > hit:
+            self._misses.explain_bypass("the rows of a batch resume at one column, and another row had less cached")
+        return missed
+
+    def _fate_of(self, key: bytes, group: int) -> Fate:
+        if self._has(key, group):
+            return "cached"
+        if (key, group) in self._unreadable:
+            return "cleared"
+        loss = self._store.losses.find(key, group)
+        return loss or ("cleared" if self.prompt_caches.is_damaged(key, group) else None)
 
     def _count_hits(self, row: BlockTable, found: dict[KVPage, Tier], hits: Counter[str]) -> None:
         """Count each token for the slowest tier that any layer got it from.

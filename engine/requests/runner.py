@@ -105,6 +105,17 @@ class RequestRunner:
                 self.batch.truncate(0)
                 raise
 
+    def bypass(self, tokens: int, reason: str) -> None:
+        """Count prompt tokens that cannot be looked up. ``reason`` is for the log."""
+        assert self._context.lookup
+        with self.locked():
+            self._context.lookup.bypass(tokens, reason)
+
+    def withhold(self, prompts: Sequence[LookupPrompt], reason: str) -> None:
+        """During a step, note that the blocks of these prompts will not be shared after all."""
+        assert self.root and self._context.lookup
+        self._context.lookup.withhold(self.root, prompts, reason)
+
     def extend(self, extension: Extension, run_chunk: RunChunk) -> None:
         """Run the columns that the batch does not have yet, in chunks that fit. Other requests run between chunks."""
         batch = self.batch

@@ -12,6 +12,7 @@ from ..tiers.base import TierBackend
 from .counters import Counters
 from .forecast import HitForecast
 from .gpu import GpuMonitor
+from .misses import miss_report
 from .timing import timing_report
 
 _VERSION = importlib.metadata.version("kvgauge")
@@ -47,12 +48,13 @@ class ReportBuilder:
                 # Hits from prompt caches count as disk hits, even where there is no disk tier.
                 hit_tiers = [tier for tier in TIERS if tier in tiers or totals[f"hit_{tier}"]]
                 cache.hit_tokens = {tier: totals[f"hit_{tier}"] for tier in hit_tiers}
+                report.misses = miss_report(self.counters)
             report.forecast = self.forecast.report() if self.forecast else None
             report.timing = timing_report(self.counters)
         if usage is None:
             absent["usage"] = "disabled"
         if not self.reuses_prefixes:
-            absent["prefix_hits"] = absent["forecast"] = "disabled"
+            absent["prefix_hits"] = absent["forecast"] = absent["miss_causes"] = "disabled"
         elif not self.forecast:
             absent["forecast"] = "unsupported"
         if gpus := self.gpu.latest:

@@ -65,7 +65,8 @@ class EngineMachine(RuleBasedStateMachine):
         self.disk = FaultyDisk(self.patch)
         forbid_changes_outside_the_catalog(self.patch)
         probe_each_model_once(self.patch)
-        self.engine, self.requests, self.saved, self.faulted = None, [], [], False
+        self.engine, self.requests, self.saved = None, [], []
+        self.faulted = self.restarted = False
 
     @initialize(
         family=st.sampled_from(["llama", "gemma3", "mistral"]),
@@ -181,6 +182,7 @@ class EngineMachine(RuleBasedStateMachine):
 
     @rule()
     def restart(self):
+        self.restarted = True
         self.stop()
         self.engine, self.counters = CacheEngine(self.model, self.config), {}
 
@@ -221,6 +223,18 @@ class EngineMachine(RuleBasedStateMachine):
         for name in ("evictions", "failures", "transfer_bytes", "transfer_wait", "cancellations", "block_seals"):
             assert getattr(residency, name) >= self.counters.get(name, 0)
             self.counters[name] = getattr(residency, name)
+
+    @invariant()
+    def the_causes_add_up_to_the_misses_and_never_fall(self):
+        report = self.engine.report()
+        if not self.reuse:
+            assert report.misses is None
+            return
+        missed, cache = report.misses.tokens, report.prefix_cache
+        assert report.misses.query_tokens == cache.query_tokens == sum([*missed.values(), *cache.hit_tokens.values()])
+        assert all(tokens >= self.counters.get(cause, 0) for cause, tokens in missed.items())
+        self.counters |= missed
+        assert not missed["cleared"] or self.faulted or self.restarted
 
     def stop(self):
         while self.requests:

@@ -62,7 +62,8 @@ def test_what_does_not_exist_is_absent():
         expect(engine, queue_capacity=None, queue_peak_occupancy=None, queue_backpressure=None)
     assert list(report.tiers) == ["device"]
     assert (report.prefix_cache.query_tokens, report.prefix_cache.hit_tokens, report.forecast) == (None, None, None)
-    assert report.absent == {"prefix_hits": "disabled", "forecast": "disabled"}
+    assert report.absent == {"prefix_hits": "disabled", "forecast": "disabled", "miss_causes": "disabled"}
+    assert report.misses is None
 
 
 def test_a_zero_budget_has_no_usage():
