@@ -4,6 +4,7 @@ from pathlib import Path
 
 from .capacity import capacity
 from .layers import layers
+from .misses import misses
 from .overview import overview
 from .rules import rules
 from .tiers import tiers
@@ -13,7 +14,7 @@ FOLDERS = ("dashboards", "helm/kvgauge/files")
 
 
 def files() -> dict[str, str]:
-    made = {f"grafana/{board.__name__}.json": board() for board in (overview, tiers, layers, capacity)}
+    made = {f"grafana/{board.__name__}.json": board() for board in (overview, misses, tiers, layers, capacity)}
     made["prometheus/rules.yml"] = rules()
     return {f"{folder}/{name}": text for folder in FOLDERS for name, text in made.items()}
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from string import ascii_uppercase
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, table, timeseries
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
@@ -12,18 +12,23 @@ from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
 from ..reports.tiers import HIT_TIERS
+from ..reports.types import MissCause
 from .scopes import SOURCES, TARGETS
 
 Panel = stat.Panel | timeseries.Panel | table.Panel
 
 NOT_REPORTED = "not reported"
 IDLE = "idle or not reported"
+HIT = "hit"  # The legend of the hits, beside the causes of misses.
 RATIO, BYTES, BYTE_RATE, COUNT, RATE, SECONDS = "percentunit", "bytes", "binBps", "short", "cps", "s"
 
 _TAG = "kvgauge"
 _WIDTH, _HEIGHT = 24, 9
 _DATA_SOURCE = options.DataSourceRef(type_val="prometheus", uid="${datasource}")
 _TIER_COLORS = dict(zip(HIT_TIERS, ("blue", "green", "orange", "purple", "yellow"), strict=True))
+_OUTCOME_COLORS = dict(
+    zip((HIT, *get_args(MissCause)), ("green", "yellow", "blue", "red", "orange", "purple", "gray"), strict=True)
+)
 # Pods' names differ at their ends, which a column of the usual width cuts off.
 _COLUMN_PIXELS = {"pod": 340, "dp_rank": 100, "up": 80}
 
@@ -84,6 +89,9 @@ def graph(
         panel.axis_soft_max(top)
     for index, (legend, query) in enumerate(lines.items()):
         panel.with_target(_query(index, query).range().legend_format(legend))
+    if "{{cause}}" in lines:
+        for outcome, color in _OUTCOME_COLORS.items():
+            panel.override_by_name(outcome, _properties(color={"mode": "fixed", "fixedColor": color}))
     by_tier = [legend for legend in lines if "{{tier}}" in legend]
     if by_tier:
         # A tier has one colour on every panel, so a second query by tier is drawn with dashed lines.
@@ -150,10 +158,12 @@ def build(name: str, description: str, rows: Mapping[str, Sequence[Sequence[Pane
         )
         .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
     )
+    # A collector's own series name its pod, and those of its sources name their engines' pods.
+    names = '__name__=~"kvgauge_build_info|kvcache_source_up"'
     usual = {
-        "namespace": "kvgauge_build_info",
-        "pod": f"kvgauge_build_info{{{TARGETS.matchers[0]}}}",
-        "instance": f"kvgauge_build_info{{{', '.join(TARGETS.matchers[:2])}}}",
+        "namespace": f"{{{names}}}",
+        "pod": f"{{{names}, {TARGETS.matchers[0]}}}",
+        "instance": f"{{{names}, {', '.join(TARGETS.matchers[:2])}}}",
         "source": TARGETS.series("kvcache_source_up"),
         "model": SOURCES.series("kvcache_source_info"),
     }

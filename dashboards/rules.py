@@ -25,14 +25,21 @@ _WHO = "{{ $labels.source }}{{ with $labels.dp_rank }} (rank {{ . }}){{ end }} o
 _PERCENT = "{{ $value | humanizePercentage }}"
 
 
-def _alert(name: str, lasting: str, severity: str, summary: str, description: str, *lines: str) -> dict[str, Any]:
+def _alert(
+    name: str, lasting: str, severity: str, summary: str, description: str, *lines: str, **annotations: str
+) -> dict[str, Any]:
+    annotations["runbook"] = f"docs/runbook.md#{name.lower()}"
     return {
         "alert": name,
         "expr": "\n".join(lines),
         "for": lasting,
         "labels": {"severity": severity},
-        "annotations": {"summary": summary, "description": description, "runbook": f"docs/runbook.md#{name.lower()}"},
+        "annotations": {"summary": summary, "description": description, **annotations},
     }
+
+
+def _variable_in_link(label: str) -> str:
+    return f"{{{{ with $labels.{label} }}}}&var-{label}={{{{ urlquery . }}}}{{{{ end }}}}"
 
 
 def _reporting() -> list[dict[str, Any]]:
@@ -113,9 +120,11 @@ def _cache() -> list[dict[str, Any]]:
             "warning",
             "A model's prefix hit ratio is under half of what it was.",
             "The hit ratio{{ with $labels.model }} of {{ . }}{{ end }}{{ with $labels.namespace }} in {{ . }}{{ end }} "
-            f"is {_PERCENT}, under half of its level over the past day.",
+            f"is {_PERCENT}, under half of its level over the past day. The Misses dashboard shows which cause rose.",
             f"{_HIT_RATIO} < ({usual} > 0.2) / 2",
             f"and {_QUERY_RATE} > 50",
+            dashboard="/d/kvgauge-misses?from=now-6h&to=now"
+            + "".join(_variable_in_link(label) for label in ("namespace", "model")),
         ),
         _alert(
             "KVCacheTierThrashing",

@@ -99,7 +99,8 @@ groups:
       severity: warning
     annotations:
       summary: A model's prefix hit ratio is under half of what it was.
-      description: The hit ratio{{ with $labels.model }} of {{ . }}{{ end }}{{ with $labels.namespace }} in {{ . }}{{ end }} is {{ $value | humanizePercentage }}, under half of its level over the past day.
+      description: The hit ratio{{ with $labels.model }} of {{ . }}{{ end }}{{ with $labels.namespace }} in {{ . }}{{ end }} is {{ $value | humanizePercentage }}, under half of its level over the past day. The Misses dashboard shows which cause rose.
+      dashboard: /d/kvgauge-misses?from=now-6h&to=now{{ with $labels.namespace }}&var-namespace={{ urlquery . }}{{ end }}{{ with $labels.model }}&var-model={{ urlquery . }}{{ end }}
       runbook: docs/runbook.md#kvcachehitratiocollapsed
   - alert: KVCacheTierThrashing
     expr: |-

@@ -176,7 +176,8 @@ tests:
           - exp_labels: {namespace: n, model: fell, severity: warning}
             exp_annotations:
               summary: A model's prefix hit ratio is under half of what it was.
-              description: The hit ratio of fell in n is 10%, under half of its level over the past day.
+              description: The hit ratio of fell in n is 10%, under half of its level over the past day. The Misses dashboard shows which cause rose.
+              dashboard: /d/kvgauge-misses?from=now-6h&to=now&var-namespace=n&var-model=fell
               runbook: docs/runbook.md#kvcachehitratiocollapsed
     promql_expr_test:
       - expr: round(model:kvcache_prefix_hit_tokens:ratio_rate5m, 0.01)

@@ -34,6 +34,7 @@ def test_the_names_that_users_depend_on_stay():
     assert [board["uid"] for board in BOARDS.values()] == [
         "kvgauge-capacity",
         "kvgauge-layers",
+        "kvgauge-misses",
         "kvgauge-overview",
         "kvgauge-tiers",
     ]

@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from tests.dashboards.support import promtool, queries
+from tests.dashboards.support import queries
 from tests.support.tools import ROOT
 
 
@@ -36,25 +36,6 @@ def down(name, reason, model=""):
 
 def unscraped(name):
     return {f'up{{namespace="n", pod="{name}", job="kvgauge", instance="{name}:19840"}}': "0x20"}
-
-
-@pytest.fixture
-def expect(tmp_path):
-    """Checks queries. One is a panel's name or an expression; its result is None, a number, or numbers by labels."""
-
-    def check(series, results, **chosen):
-        tests = []
-        for query, result in results.items():
-            [expression] = [query] if "(" in query else queries(query, **chosen).values()
-            samples = result if isinstance(result, dict) else {} if result is None else {"": result}
-            samples = [{"labels": f"{{{labels}}}", "value": value} for labels, value in samples.items()]
-            tests.append({"expr": f"round({expression}, 0.001)", "eval_time": "20m", "exp_samples": samples})
-        inputs = [{"series": name, "values": values} for name, values in series.items()]
-        case = {"interval": "1m", "input_series": inputs, "promql_expr_test": tests}
-        (tmp_path / "case.yml").write_text(yaml.safe_dump({"tests": [case]}))
-        promtool("test", "rules", tmp_path / "case.yml")
-
-    return check
 
 
 def test_two_pods_at_40_percent_are_40_percent_and_the_silent_ones_are_counted(expect):

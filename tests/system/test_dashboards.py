@@ -15,8 +15,9 @@ from tests.support.reports import full_report
 from tests.support.sidecar import SidecarProcess
 from tests.support.tools import KVGAUGE
 
-# Our engine preempts nothing, sends no KV events, and here has no GPU. A pushed report with every field has these.
-NOT_FROM_THE_ENGINE = re.compile(r"kvcache_(gpu_|preemptions|tier_(stored|removed|block_lifetime))")
+# Our engine preempts nothing, sends no KV events, has no peers, and here no GPU. A report with every field has these.
+NOT_FROM_THE_ENGINE = re.compile(r"kvcache_(gpu_|preemptions|duplicate|changed|tier_(stored|removed|block_lifetime))")
+WHY_ABSENT = "misses/Why causes are absent"  # It is empty until the engine is killed.
 USAGE = {"kvcache_usage_ratio", "kvcache_tier_pinned_ratio"}
 # On a loaded machine a scrape or a report can be late. The moments that the tests look at are not among those.
 SCRAPED = "min(min_over_time(up[4s])) == 1"
@@ -70,11 +71,13 @@ def fleet(tmp_path_factory):
 
 def from_the_engine(expression):
     names = metric_names(expression)
+    if re.search('cause="(other_replica|changed_prefix)"', expression):
+        return False
     # A queue alone is enough for the panel that also looks at preemptions.
     return "kvcache_sequences" in names or not any(map(NOT_FROM_THE_ENGINE.match, names))
 
 
-@pytest.mark.parametrize("panel", PANELS)
+@pytest.mark.parametrize("panel", [panel for panel in PANELS if panel != WHY_ABSENT])
 def test_a_panel_shows_data(fleet, panel):
     for expression in queries(panel, model="tiny-random", source="demo", instance=instance(fleet, "demo")).values():
         values = [value for _, value in fleet.show(expression)]
@@ -122,7 +125,7 @@ def test_once_the_engine_is_killed_no_panel_shows_its_cache(fleet):
         if (series := fleet.show(expression, fleet.dead))
     }
     counts = {"Sources up": [0], "Sources down": [2], "Sidecars down": [0], "Pods left out": [1], "Sources": [0, 0]}
-    assert shown == {f"overview/{title}": values for title, values in counts.items()}
+    assert shown == {f"overview/{title}": values for title, values in counts.items()} | {WHY_ABSENT: [1, 1]}
 
 
 @pytest.mark.parametrize("name", BOARDS)
