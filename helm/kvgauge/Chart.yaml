@@ -1,6 +1,6 @@
 apiVersion: v2
 name: kvgauge
-description: Runs an inference engine with kvgauge, the Prometheus exporter for KV caches, as its sidecar
+description: Runs kvgauge, the Prometheus exporter for KV caches, as an inference engine's sidecar or as a fleet's collector
 type: application
 version: 0.1.0
 appVersion: 0.1.0

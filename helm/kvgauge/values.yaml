@@ -2,7 +2,7 @@
 fullnameOverride: ""
 
 workload:
-  # Deployment, Job, or None where the pods are your own and only the monitoring below is wanted.
+  # Deployment, Job, or None where the pods are your own and only the collector or the monitoring is wanted.
   kind: Deployment
   # Of a Deployment. auto leaves the field out: it starts at 1, and an autoscaler's count survives an upgrade.
   replicas: auto
@@ -115,12 +115,56 @@ events:
   # false: the events stay on loopback, and the sidecar is their only subscriber. true: the engine offers them on the
   # pod's address, so that a cache-aware router can subscribe too. They contain prompts: see networkPolicy.eventsFrom.
   shared: false
+  # With shared: the replay socket too, so that a collector that starts late can catch up.
+  sharedReplay: false
   # The number of data-parallel ranks, for the ports that networkPolicy opens when the events are shared.
   ranks: 1
   # Past this many blocks, the sidecar tracks a sample of them. The default serves a cache of any size.
   maxBlocks: 1000000
 
-# Three ways to be scraped; take one. The annotations are prometheus.io/scrape and its kin.
+# One Deployment that follows many engines' pods from outside, and compares their caches. Install a release for each
+# model. It uses the sidecar's image, port, webConfig and securityContext, and the pod's imagePullSecrets and
+# securityContext.
+collector:
+  enabled: false
+  # The labels of the engines' pods, such as {app: vllm}. No pod may match the selectors of two collectors.
+  selector: {}
+  # Where those pods are. Empty: the release's namespace.
+  namespaces: []
+  # The port of their metrics page, as a number or a name.
+  port: 8000
+  # Fingerprint the token ids in KV events, to find prompts that change early. No token id is kept.
+  inspectTokens: false
+  # For all engines together. Past this many blocks, the collector tracks a sample of them.
+  maxBlocks: 1000000
+  # false: pods that have a sidecar, and so the label kvgauge, are left to it. true: the collector follows them too, and
+  # its monitor keeps only the causes of misses, for every pod. Either way nothing is counted twice.
+  withSidecars: false
+  # More flags of `kvgauge serve`.
+  extraArgs: []
+  # Laid over requests of 250m and 128Mi and a memory limit of 320Mi. Both sizes grow by 200 bytes a block.
+  resources: {}
+  pod:
+    labels: {}
+    annotations: {}
+    priorityClassName: ""
+    nodeSelector: {}
+    tolerations: []
+    affinity: {}
+  # A policy on the engines' pods. Their KV events contain prompts, and it lets only the collector subscribe.
+  networkPolicy:
+    enabled: false
+    # Each data-parallel rank uses these plus its rank. The ports of any further rank are not protected.
+    eventPort: 5557
+    replayPort: 5657
+    ranks: 1
+    # NetworkPolicy peers that may subscribe too, such as a cache-aware router.
+    eventsFrom: []
+    # open: every other port is open to anyone, as it is in a pod without a policy. Policies add up, so this also opens
+    # what yours close. unchanged: for pods that a policy restricts already. Only the collector is let in besides.
+    otherPorts: open
+
+# Three ways to be scraped; take one, for sidecars and collector alike. The annotations are prometheus.io/scrape and its kin.
 scrapeAnnotations:
   enabled: false
 podMonitor:

@@ -11,7 +11,7 @@ from tests.dashboards.support import ALERTS, BOARDS, RULE_FILE
 from tests.support.kubernetes import EXAMPLE_VALUES, EXAMPLES, Refused, container, expand, pod_template, render
 from tests.support.reports import AWKWARD_NAMES
 
-WORKLOADS = {"defaults": {}} | {name: values for name, values in EXAMPLE_VALUES.items() if name != "monitoring"}
+WORKLOADS = {"defaults": {}} | {name: values for name, values in EXAMPLE_VALUES.items() if "engine" in values}
 
 
 def settings(container):

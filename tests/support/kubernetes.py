@@ -24,6 +24,12 @@ WITH_SECRETS = {
 }
 
 
+def collector_values(**changes):
+    """The example of a collector, with other values under ``collector``."""
+    example = EXAMPLE_VALUES["collector"]
+    return example | {"collector": example["collector"] | changes}
+
+
 class Refused(Exception):
     """A program failed; the message is what it said."""
 

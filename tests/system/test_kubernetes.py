@@ -130,7 +130,8 @@ def test_the_manuals_commands_work(cluster, tmp_path):
     pods = {
         each["metadata"]["name"]: each["spec"]["template"] for each in cluster.get(namespace, "deploy,job")["items"]
     }
-    assert set(pods) == {"my-server", "demo-kvgauge", "vllm-kvgauge", "mine", "batch-kvgauge"}
+    collectors = {"llama-kvgauge-collector", "qwen-kvgauge-collector"}
+    assert set(pods) == {"my-server", "demo-kvgauge", "vllm-kvgauge", "mine", "batch-kvgauge"} | collectors
     assert {container(each, "kvgauge")["image"].partition(":")[0] for each in pods.values()} == {
         "registry.example.com/kvgauge"
     }

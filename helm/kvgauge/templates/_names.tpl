@@ -52,6 +52,15 @@ true
 {{- .Values.sidecar.image.tag | default .Chart.AppVersion -}}
 {{- end }}
 
+{{- define "kvgauge.image" -}}
+{{- .Values.sidecar.image.repository }}:{{ include "kvgauge.tag" . }}{{ with .Values.sidecar.image.digest }}@{{ . }}{{ end -}}
+{{- end }}
+
+{{/* The memory that this many tracked blocks take, at 200 bytes each. */}}
+{{- define "kvgauge.mebibytesOfBlocks" -}}
+{{- div (add (mul (int64 .) 200) 1048575) 1048576 -}}
+{{- end }}
+
 {{/* Kubernetes expands $(NAME) in arguments and variables, and reads $$ as $. */}}
 {{- define "kvgauge.literal" -}}
 {{- replace "$" "$$" . -}}

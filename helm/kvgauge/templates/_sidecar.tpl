@@ -8,7 +8,7 @@ kvgauge.sidecar, kvgauge.volumes, kvgauge.engineEnv, kvgauge.podLabels and kvgau
 {{- $sidecar := .Values.sidecar -}}
 {{- $scheme := include "kvgauge.scheme" . | upper -}}
 - name: kvgauge
-  image: "{{ $sidecar.image.repository }}:{{ include "kvgauge.tag" . }}{{ with $sidecar.image.digest }}@{{ . }}{{ end }}"
+  image: {{ include "kvgauge.image" . | quote }}
   imagePullPolicy: {{ $sidecar.image.pullPolicy }}
   {{- if include "kvgauge.isNative" . }}
   restartPolicy: Always
@@ -85,7 +85,7 @@ kvgauge.sidecar, kvgauge.volumes, kvgauge.engineEnv, kvgauge.podLabels and kvgau
 {{/* The request grows with the limit, since a pod that uses more than it requests is the first to be evicted. */}}
 {{- define "kvgauge.resources" -}}
 {{- $blocks := ternary 0 (int64 .Values.events.maxBlocks) (empty .Values.events.upstream) -}}
-{{- $events := div (add (mul $blocks 200) 1048575) 1048576 -}}
+{{- $events := int (include "kvgauge.mebibytesOfBlocks" $blocks) -}}
 {{- $requests := dict "cpu" "20m" "memory" (printf "%dMi" (add 64 $events)) -}}
 {{- $limits := dict "memory" (printf "%dMi" (max 256 (add 128 $events))) -}}
 {{- mergeOverwrite (dict "requests" $requests "limits" $limits) .Values.sidecar.resources | toYaml -}}
@@ -120,7 +120,7 @@ kvgauge.sidecar, kvgauge.volumes, kvgauge.engineEnv, kvgauge.podLabels and kvgau
 {{- /* Events carry prompts. Given a wildcard address the engine binds, and offers them to the whole cluster; given
 loopback it connects, and the sidecar binds. */}}
 {{- $config := dict "publisher" "zmq" "endpoint" (printf "tcp://%s:%d" (ternary "127.0.0.1" "*" (empty .shared)) (int .port)) }}
-{{- $_ := set $config "replay_endpoint" (printf "tcp://127.0.0.1:%d" (int .replayPort)) }}
+{{- $_ := set $config "replay_endpoint" (printf "tcp://%s:%d" (ternary "127.0.0.1" "*" (empty .sharedReplay)) (int .replayPort)) }}
 {{- if eq .engine "vllm" }}{{ $_ := set $config "enable_kv_cache_events" true }}{{ end }}
 - name: KV_EVENTS_CONFIG
   value: {{ toJson $config | toJson }}

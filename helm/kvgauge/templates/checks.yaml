@@ -43,7 +43,11 @@
 {{- if and (ne $kind "None") (not (contains "KV_EVENTS_CONFIG" (toJson (list $values.engine.command $values.engine.args)))) }}
 {{- fail "the engine would send no events: add --kv-events-config=$(KV_EVENTS_CONFIG) to engine.args" }}
 {{- end }}
-{{- if and $values.events.shared $values.networkPolicy.enabled (not $values.networkPolicy.eventsFrom) }}
+{{- if and $values.events.sharedReplay (not $values.events.shared) }}
+{{- fail "events.sharedReplay offers past events to subscribers that cannot get the live ones: set events.shared=true too" }}
+{{- end }}
+{{- $collectorAdmitted := and (include "kvgauge.hasCollector" $) $values.collector.withSidecars $values.collector.networkPolicy.enabled }}
+{{- if and $values.events.shared $values.networkPolicy.enabled (not $values.networkPolicy.eventsFrom) (not $collectorAdmitted) }}
 {{- fail "shared events contain prompts, so networkPolicy will not open them to anyone: name your router in networkPolicy.eventsFrom" }}
 {{- end }}
 {{- $ports = concat $ports (list (list "events.port" $values.events.port) (list "events.replayPort" $values.events.replayPort)) }}
@@ -58,4 +62,37 @@
 {{- fail (printf "%s and %s both use port %s, and containers of a pod share their ports: change one" (get $taken $port) (first .) $port) }}
 {{- end }}
 {{- $_ := set $taken $port (first .) }}
+{{- end }}
+
+{{- if include "kvgauge.hasCollector" . }}
+{{- $collector := $values.collector }}
+{{- $policy := $collector.networkPolicy }}
+{{- if not $collector.selector }}
+{{- fail "the collector needs the labels of the engines' pods: set collector.selector, as in --set collector.selector.app=vllm" }}
+{{- end }}
+{{- if and (hasKey $collector.selector "kvgauge") (not $collector.withSidecars) }}
+{{- fail "collector.selector names pods that have a sidecar, which the collector skips: set collector.withSidecars=true" }}
+{{- end }}
+{{- if and $collector.withSidecars $values.scrapeAnnotations.enabled }}
+{{- fail "annotations cannot drop the series that the sidecars give too, so they would count twice: with collector.withSidecars, use podMonitor or serviceMonitor" }}
+{{- end }}
+{{- $followsOurPods := and (ne $kind "None") (eq (toString $collector.selector.kvgauge) (include "kvgauge.fullname" .)) }}
+{{- if and $followsOurPods (not $values.events.shared) }}
+{{- fail "the engine's events stay on loopback, where the collector cannot read them: set events.shared=true and events.sharedReplay=true" }}
+{{- end }}
+{{- if $policy.enabled }}
+{{- if and $collector.withSidecars $values.networkPolicy.enabled (eq $policy.otherPorts "open") }}
+{{- fail "collector.networkPolicy would open the ports that networkPolicy closes: set collector.networkPolicy.otherPorts=unchanged" }}
+{{- end }}
+{{- $eventPorts := include "kvgauge.eventPorts" . | fromJsonArray }}
+{{- if gt (atoi (last $eventPorts)) 65535 }}
+{{- fail "the last rank's event port would be over 65535: lower collector.networkPolicy.eventPort, replayPort or ranks" }}
+{{- end }}
+{{- if has (printf "%05d" (int $collector.port)) $eventPorts }}
+{{- fail (printf "collector.port %v is also an event port: correct it, or the ports and ranks of collector.networkPolicy" $collector.port) }}
+{{- end }}
+{{- if and $followsOurPods (or (ne (int $policy.eventPort) (int $values.events.port)) (ne (int $policy.replayPort) (int $values.events.replayPort)) (lt (int $policy.ranks) (int ($values.events.ranks | default 1)))) }}
+{{- fail "collector.networkPolicy would miss some of the engine's event ports: give it the ports and ranks of events" }}
+{{- end }}
+{{- end }}
 {{- end }}

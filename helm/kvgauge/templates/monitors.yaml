@@ -7,35 +7,45 @@
 {{- mergeOverwrite $endpoint (deepCopy $given) $relabelings | list | toYaml -}}
 {{- end }}
 
-{{- if .Values.podMonitor.enabled }}
-apiVersion: monitoring.coreos.com/v1
-kind: PodMonitor
-metadata: {{- include "kvgauge.metadata" (list . "" .Values.podMonitor.labels) | nindent 2 }}
-spec:
-  selector:
-    matchLabels: {{- include "kvgauge.podLabels" . | nindent 6 }}
-  podMetricsEndpoints: {{- include "kvgauge.endpoint" (list . .Values.podMonitor) | nindent 4 }}
+{{- $scraped := list (dict "suffix" "" "service" "-metrics" "labels" "kvgauge.podLabels" "endpoint" "kvgauge.endpoint") }}
+{{- if include "kvgauge.hasCollector" . }}
+{{- $suffix := include "kvgauge.collectorSuffix" . }}
+{{- $scraped = append $scraped (dict "suffix" $suffix "service" $suffix "labels" "kvgauge.collectorLabels" "endpoint" "kvgauge.collectorEndpoint") }}
 {{- end }}
 
-{{- if .Values.serviceMonitor.enabled }}
+{{- range $scraped }}
+{{- $labels := include .labels $ }}
+{{- if $.Values.podMonitor.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata: {{- include "kvgauge.metadata" (list $ .suffix $.Values.podMonitor.labels) | nindent 2 }}
+spec:
+  selector:
+    matchLabels: {{- $labels | nindent 6 }}
+  podMetricsEndpoints: {{- include .endpoint (list $ $.Values.podMonitor) | nindent 4 }}
+{{- end }}
+
+{{- if $.Values.serviceMonitor.enabled }}
 ---
 apiVersion: v1
 kind: Service
-metadata: {{- include "kvgauge.metadata" (list . "-metrics" (include "kvgauge.podLabels" . | fromYaml)) | nindent 2 }}
+metadata: {{- include "kvgauge.metadata" (list $ .service (fromYaml $labels)) | nindent 2 }}
 spec:
   clusterIP: None
   # A pod whose engine is loading or down is the one that most needs scraping.
   publishNotReadyAddresses: true
-  selector: {{- include "kvgauge.podLabels" . | nindent 4 }}
+  selector: {{- $labels | nindent 4 }}
   ports:
     # By number: older clusters do not look for a port's name among init containers.
-    - {name: kvgauge, port: {{ int .Values.sidecar.port }}, targetPort: {{ int .Values.sidecar.port }}}
+    - {name: kvgauge, port: {{ int $.Values.sidecar.port }}, targetPort: {{ int $.Values.sidecar.port }}}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
-metadata: {{- include "kvgauge.metadata" (list . "" .Values.serviceMonitor.labels) | nindent 2 }}
+metadata: {{- include "kvgauge.metadata" (list $ .suffix $.Values.serviceMonitor.labels) | nindent 2 }}
 spec:
   selector:
-    matchLabels: {{- include "kvgauge.podLabels" . | nindent 6 }}
-  endpoints: {{- include "kvgauge.endpoint" (list . .Values.serviceMonitor) | nindent 4 }}
+    matchLabels: {{- $labels | nindent 6 }}
+  endpoints: {{- include .endpoint (list $ $.Values.serviceMonitor) | nindent 4 }}
+{{- end }}
 {{- end }}

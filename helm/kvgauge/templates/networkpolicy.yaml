@@ -21,10 +21,14 @@ spec:
       from: {{- toYaml . | nindent 8 }}
       {{- end }}
     {{- end }}
-    {{- if and .Values.events.upstream .Values.events.shared }}
+    {{- /* A rule without peers would admit anyone. */}}
+    {{- if and .Values.events.upstream .Values.events.shared .Values.networkPolicy.eventsFrom }}
     - ports:
         {{- range until (int (.Values.events.ranks | default 1)) }}
         - {port: {{ add $.Values.events.port . }}, protocol: TCP}
+        {{- if $.Values.events.sharedReplay }}
+        - {port: {{ add $.Values.events.replayPort . }}, protocol: TCP}
+        {{- end }}
         {{- end }}
       from: {{- toYaml .Values.networkPolicy.eventsFrom | nindent 8 }}
     {{- end }}
