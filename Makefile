@@ -3,12 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 DEMO_READY := $(VENV)/.installed-demo
+SIDECAR_READY := $(VENV)/.installed-sidecar
 PACKAGES := $(patsubst %/py.typed,-p kvgauge.%,$(wildcard */py.typed))
 
-.PHONY: demo test test-live lint bench bench-engine generate install
+.PHONY: demo demo-fleet test test-live lint bench bench-engine generate install
 
 demo: $(DEMO_READY)
 	$(BIN)/kvgauge demo $(ARGS)
+
+demo-fleet: $(SIDECAR_READY)
+	$(BIN)/kvgauge demo --fleet $(ARGS)
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
@@ -41,21 +45,31 @@ generate: $(READY)
 
 install: $(READY)
 
-# The first argument is the extras to install, and the second is the size of all but PyTorch, in MB.
+# The argument is what pip installs.
 define pip-install
 @$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kvgauge needs Python 3.11 or newer: try make PYTHON=python3.11")'
+test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+$(BIN)/pip install --quiet --constraint constraints.txt --editable '$(1)'
+endef
+
+# The first argument is the extras to install, and the second is the size of all but PyTorch, in MB.
+define pip-install-with-torch
 @echo "Installing kvgauge[$(1)] into $(VENV). Unless pip has them cached, this downloads about $(2) MB and PyTorch."
 @echo "PyTorch takes 190 MB as a CPU build, or about 3 GB with the CUDA libraries that pip adds on Linux by default."
-test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(1)]'
+$(call pip-install,.[$(1)])
 endef
 comma := ,
 
-$(DEMO_READY): pyproject.toml constraints.txt
-	$(if $(findstring --tiny,$(ARGS)),,@echo "After the install below, the demo downloads its model. The default one takes 270 MB.")
-	$(call pip-install,engine,70)
+$(SIDECAR_READY): pyproject.toml constraints.txt
+	@echo "Installing kvgauge into $(VENV), without PyTorch."
+	$(call pip-install,.)
 	touch $@
 
+$(DEMO_READY): pyproject.toml constraints.txt
+	$(if $(findstring --tiny,$(ARGS)),,@echo "After the install below, the demo downloads its model. The default one takes 270 MB.")
+	$(call pip-install-with-torch,engine,70)
+	touch $@ $(SIDECAR_READY)
+
 $(READY): pyproject.toml constraints.txt
-	$(call pip-install,engine$(comma)dev,160)
-	touch $@ $(DEMO_READY)
+	$(call pip-install-with-torch,engine$(comma)dev,160)
+	touch $@ $(DEMO_READY) $(SIDECAR_READY)

@@ -15,10 +15,10 @@ _WEB_PORT, _PUSH_PORT = 19840, 19841
 
 
 @contextlib.contextmanager
-def local_sidecar() -> Iterator[tuple[str, str]]:
-    """Its web and push URLs. It takes the usual ports where they are free."""
+def local_sidecar(*flags: str) -> Iterator[tuple[str, str]]:
+    """The web and push URLs of a sidecar with these further flags. It takes the usual ports where they are free."""
     web, push = _ports(_WEB_PORT, _PUSH_PORT)
-    command = [sys.executable, "-m", "kvgauge.cli", "serve"]
+    command = [sys.executable, "-m", "kvgauge.cli", "serve", *flags]
     command += ["--web.listen-address", f"127.0.0.1:{web}", "--push.listen-address", f"127.0.0.1:{push}"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("KVGAUGE_")}
     # In a session of its own, Ctrl-C does not end it before the final reports are in.
