@@ -22,6 +22,7 @@ _RECORDS = {
 
 _WHERE = "{{ with $labels.namespace }}{{ . }}/{{ end }}{{ or $labels.pod $labels.instance }}"
 _WHO = "{{ $labels.source }}{{ with $labels.dp_rank }} (rank {{ . }}){{ end }} on " + _WHERE
+_MECHANISM = "{{ $labels.mechanism }}"
 _PERCENT = "{{ $value | humanizePercentage }}"
 
 
@@ -95,6 +96,22 @@ def _reporting() -> list[dict[str, Any]]:
             "A part of a kvgauge sidecar's page is missing.",
             f"The collector {{{{ $labels.collector }}}} fails on {_WHERE}, so its series are absent.",
             f"{_ALL.series('kvgauge_scrape_collector_success')} == 0",
+        ),
+        _alert(
+            "KVGaugeDiscoveryFailing",
+            "10m",
+            "warning",
+            "kvgauge cannot find out which engines to follow.",
+            f"The {_MECHANISM} discovery on {_WHERE} fails, so new engines are missed and departed ones read as down.",
+            f"{_ALL.series('kvgauge_discovery_success')} == 0",
+        ),
+        _alert(
+            "KVGaugeDiscoverySkipsEngines",
+            "15m",
+            "warning",
+            "kvgauge has found engines that it cannot follow.",
+            f"The {_MECHANISM} discovery on {_WHERE} skips {{{{ $value }}}} of its engines, so they raise no alerts.",
+            f"{_ALL.series('kvgauge_discovery_skipped_targets')} > 0",
         ),
     ]
 

@@ -76,6 +76,24 @@ groups:
       summary: A part of a kvgauge sidecar's page is missing.
       description: The collector {{ $labels.collector }} fails on {{ with $labels.namespace }}{{ . }}/{{ end }}{{ or $labels.pod $labels.instance }}, so its series are absent.
       runbook: docs/runbook.md#kvgaugecollectorfailing
+  - alert: KVGaugeDiscoveryFailing
+    expr: kvgauge_discovery_success == 0
+    for: 10m
+    labels:
+      severity: warning
+    annotations:
+      summary: kvgauge cannot find out which engines to follow.
+      description: The {{ $labels.mechanism }} discovery on {{ with $labels.namespace }}{{ . }}/{{ end }}{{ or $labels.pod $labels.instance }} fails, so new engines are missed and departed ones read as down.
+      runbook: docs/runbook.md#kvgaugediscoveryfailing
+  - alert: KVGaugeDiscoverySkipsEngines
+    expr: kvgauge_discovery_skipped_targets > 0
+    for: 15m
+    labels:
+      severity: warning
+    annotations:
+      summary: kvgauge has found engines that it cannot follow.
+      description: The {{ $labels.mechanism }} discovery on {{ with $labels.namespace }}{{ . }}/{{ end }}{{ or $labels.pod $labels.instance }} skips {{ $value }} of its engines, so they raise no alerts.
+      runbook: docs/runbook.md#kvgaugediscoveryskipsengines
 - name: kvgauge.cache
   rules:
   - alert: KVCacheSaturated

@@ -188,6 +188,32 @@ tests:
           - {labels: '{model="trickle"}', value: 0}
           - {labels: '{model="low"}', value: 0}
 
+  - name: discovery that stays broken or skips engines, but not a short outage of the API server
+    input_series:
+      - {series: 'kvgauge_discovery_success{namespace="n", pod="broken", mechanism="kubernetes"}', values: 0x20}
+      - {series: 'kvgauge_discovery_success{pod="outage", mechanism="kubernetes"}', values: 1x14 0x5}
+      - {series: 'kvgauge_discovery_skipped_targets{instance="host:19840", mechanism="file"}', values: 2x20}
+      - {series: 'kvgauge_discovery_skipped_targets{pod="outage", mechanism="kubernetes"}', values: 0x20}
+    alert_rule_test:
+      - {alertname: KVGaugeDiscoveryFailing, eval_time: 9m, exp_alerts: []}
+      - {alertname: KVGaugeDiscoverySkipsEngines, eval_time: 14m, exp_alerts: []}
+      - alertname: KVGaugeDiscoveryFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {namespace: n, pod: broken, mechanism: kubernetes, severity: warning}
+            exp_annotations:
+              summary: kvgauge cannot find out which engines to follow.
+              description: The kubernetes discovery on n/broken fails, so new engines are missed and departed ones read as down.
+              runbook: docs/runbook.md#kvgaugediscoveryfailing
+      - alertname: KVGaugeDiscoverySkipsEngines
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: "host:19840", mechanism: file, severity: warning}
+            exp_annotations:
+              summary: kvgauge has found engines that it cannot follow.
+              description: The file discovery on host:19840 skips 2 of its engines, so they raise no alerts.
+              runbook: docs/runbook.md#kvgaugediscoveryskipsengines
+
   - name: thrashing is heavy traffic between tiers that inference waits for
     input_series:
       - {series: 'kvcache_transfer_wait_seconds_total{pod="p", source="a"}', values: 0+30x25}

@@ -50,6 +50,8 @@ def test_the_names_that_users_depend_on_stay():
         "KVGaugeExporterDown",
         "KVGaugeExporterAbsent",
         "KVGaugeCollectorFailing",
+        "KVGaugeDiscoveryFailing",
+        "KVGaugeDiscoverySkipsEngines",
         "KVCacheSaturated",
         "KVCacheHitRatioCollapsed",
         "KVCacheTierThrashing",

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import pytest
 
 from tests.dashboards.support import BOARDS, PANELS, RULE_FILE, RULES, interpolate, metric_names, queries
+from tests.support.fleet import FileSidecar
 from tests.support.processes import Process, wait_for
 from tests.support.prometheus import Prometheus, job
 from tests.support.reports import full_report
@@ -48,7 +49,8 @@ class ObservedEngines:
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
-    with SidecarProcess("--push.ttl=4s", "--no-collector.nvml") as beside_demo, SidecarProcess() as pod:
+    flags = ["--push.ttl=4s", "--no-collector.nvml"]
+    with FileSidecar(tmp_path_factory.mktemp("discovery"), flags=flags) as beside_demo, SidecarProcess() as pod:
         in_pod = {"targets": [pod.address], "labels": {"namespace": "inference", "pod": "full-0"}}
         jobs = job(beside_demo.address, name="demo"), {"job_name": "kvgauge", "static_configs": [in_pod]}
         with (
