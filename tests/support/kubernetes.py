@@ -90,6 +90,12 @@ def start(container, folders=None, **environment):
     return Process([KVGAUGE, *arguments], env=os.environ | variables | environment)
 
 
+def relabel_configs(relabelings):
+    """A monitor's relabelings, as the operator writes them for Prometheus."""
+    names = {"sourceLabels": "source_labels", "targetLabel": "target_label"}
+    return [{names.get(key, key): value for key, value in each.items()} for each in relabelings]
+
+
 def on_free_ports(values):
     """Every port that the sidecar would listen on or call is moved to one that nobody has."""
     values = json.loads(json.dumps(values))

@@ -21,6 +21,7 @@ from tests.support.kubernetes import (
     on_free_ports,
     pod_template,
     probe,
+    relabel_configs,
     render,
     run,
     start,
@@ -162,10 +163,7 @@ def test_a_short_job_ends_and_prometheus_finds_its_pod_and_gets_its_last_report(
         ),
         {"source_labels": ["__meta_kubernetes_namespace"], "target_label": "namespace"},
         {"source_labels": ["__meta_kubernetes_pod_name"], "target_label": "pod"},
-        *(
-            {"target_label": each["targetLabel"], "replacement": each["replacement"]}
-            for each in endpoint["relabelings"]
-        ),
+        *relabel_configs(endpoint["relabelings"]),
     ]
     discovery = {"role": "pod", "kubeconfig_file": str(cluster.kubeconfig), "namespaces": {"names": [namespace]}}
     job = {"job_name": "pods", "kubernetes_sd_configs": [discovery], "relabel_configs": relabelings}

@@ -55,12 +55,12 @@ spec:
           ports:
             - {name: kvgauge, containerPort: {{ int $sidecar.port }}}
           livenessProbe:
-            httpGet: {path: /-/healthy, port: kvgauge, scheme: {{ $scheme }}}
+            httpGet: {path: /-/healthy, port: {{ int $sidecar.port }}, scheme: {{ $scheme }}}
             periodSeconds: 20
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {path: /-/ready, port: kvgauge, scheme: {{ $scheme }}}
+            httpGet: {path: /-/ready, port: {{ int $sidecar.port }}, scheme: {{ $scheme }}}
             timeoutSeconds: 5
           {{- $blocks := int (include "kvgauge.mebibytesOfBlocks" $collector.maxBlocks) }}
           {{- $requests := dict "cpu" "250m" "memory" (printf "%dMi" (add 128 $blocks)) }}
