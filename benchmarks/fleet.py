@@ -147,7 +147,7 @@ def traffic():
 
 
 def upstreams():
-    """Plain --upstream flags, whose pages are all read during the scrape. The timeout is far below the scrape's time."""
+    """Plain --upstream flags, whose pages are all read during the scrape. The timeout is far shorter than that."""
 
     async def measure(size):
         async with SimulatedFleet(size, BLOCKS) as fleet:

@@ -146,7 +146,7 @@ class SimulatedFleet(contextlib.AsyncExitStack):
         return sum(replica.sent for replica in self.replicas)
 
     async def run(self, seconds, tokens_a_second, batches_a_second, per_store):
-        """Keep every replica computing at that rate, each at its own moments. Removals are of single blocks, as vLLM's."""
+        """Keep every replica computing at that rate, each at its own moments. As in vLLM, a removal is one block."""
         began, size = time.monotonic(), len(self.replicas)
         blocks = tokens_a_second / BLOCK_TOKENS / batches_a_second
         for number in range(seconds * batches_a_second * size):

@@ -9,7 +9,7 @@ import click
 import msgspec
 
 from kvgauge.cli import main
-from kvgauge.collectors.diagnosis import Diagnosis
+from kvgauge.collectors.diagnosis import Status
 from kvgauge.collectors.metrics import table
 from kvgauge.collectors.signals import SIGNALS
 from kvgauge.exporter.routes.push import PushRoutes
@@ -111,7 +111,7 @@ def size_keys():
 
 def surface():
     wire = fields(msgspec.inspect.type_info(Report), "json report")
-    diagnosis = fields(msgspec.inspect.type_info(Diagnosis), "json doctor.sources")
+    diagnosis = fields(msgspec.inspect.type_info(Status), "json doctor")
     signals = (f"json doctor.sources.signals key {name}" for name in SIGNALS)
     return {*signals, *metrics(), *flags(), *routes(), *wire, *diagnosis, *size_keys(), *python_names()}
 

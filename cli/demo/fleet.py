@@ -4,10 +4,14 @@ import contextlib
 import http.client
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import click
+import msgspec
 
+from ...collectors.diagnosis import Status
+from ...exporter.routes.status import STATUS_API
+from ..doctor import describe_model
 from .recording import Step, load_recording
 from .replica import RecordedReplica
 from .sidecar import local_sidecar
@@ -32,8 +36,8 @@ def run_fleet(source: str, stay: float | None) -> None:
         page, _ = stack.enter_context(local_sidecar(*flags))
         click.echo(f"Status page: {page}/\nMetrics:     {page}/metrics\n")
         _play(steps, replicas, page)
-        for line in _findings(page):
-            click.echo(line)
+        for found in msgspec.json.decode(_get(page, STATUS_API), type=Status).models:
+            click.echo(describe_model(found))
         if stay is None:
             click.echo("\nTo look at the status page, run this again with --duration 5m.")
             return
@@ -66,10 +70,6 @@ def _play(steps: Sequence[Step], replicas: Sequence[RecordedReplica], page: str)
         replica.publish(step.content)
         sent, last_sender = sent + 1, replica
     _wait("take the KV events", has_caught_up)
-
-
-def _findings(page: str) -> Iterator[str]:
-    yield _get(page, "/metrics")
 
 
 def _wait(task: str, is_done: Callable[[], bool]) -> None:

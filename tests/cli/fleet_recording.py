@@ -25,7 +25,8 @@ REPLICAS = range(3)
 
 
 def cut_down(page):
-    lines = page.splitlines(keepends=True)
+    # The rebuilt pages have no hits by source, and a counter that vanishes would be taken for a restart.
+    lines = [line for line in page.splitlines(keepends=True) if "cached_by_source" not in line]
     return "".join(line for line in lines if re.split("[{ ]", line)[0].replace(":", "_") in FAMILIES)
 
 

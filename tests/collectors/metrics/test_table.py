@@ -15,6 +15,7 @@ from kvgauge.reports import (
     CacheLayerResidencyStats,
     CacheResidencyReport,
     Histogram,
+    PositionHistogram,
     Report,
     ScheduleMetrics,
     Summary,
