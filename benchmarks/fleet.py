@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.simulated_fleet import PROMPT_BLOCKS, SimulatedFleet
+from benchmarks.fleet_load import PROMPT_BLOCKS, LoadedFleet
 from benchmarks.support import main, table
 from tests.support.fleet import FileSidecar
 from tests.support.processes import Process
@@ -63,7 +63,7 @@ async def caught_up(sidecar, fleet):
 @contextlib.asynccontextmanager
 async def warm_fleet(size, *flags):
     """A fleet and its sidecar, once every cache is full and has evicted all that the largest forecast keeps."""
-    async with SimulatedFleet(size, BLOCKS) as fleet:
+    async with LoadedFleet(size, BLOCKS) as fleet:
         with tempfile.TemporaryDirectory() as folder:
             with await asyncio.to_thread(FileSidecar, Path(folder), *fleet.groups, flags=flags) as sidecar:
                 await until(sidecar, lambda page: len(values(page, "kvgauge_event_batches_total")) == size)
@@ -150,7 +150,7 @@ def upstreams():
     """Plain --upstream flags, whose pages are all read during the scrape. The timeout is far shorter than that."""
 
     async def measure(size):
-        async with SimulatedFleet(size, BLOCKS) as fleet:
+        async with LoadedFleet(size, BLOCKS) as fleet:
             flags = [f"--upstream={at}=http://{fleet.address}/{at}/metrics" for at in range(size)]
             with SidecarProcess(*flags, "--upstream.timeout=500ms") as sidecar:
                 pages, times = zip(*[await scrape(sidecar) for _ in range(5)], strict=True)

@@ -12,7 +12,7 @@ import msgspec
 from ...collectors.diagnosis import Status
 from ...exporter.routes.status import STATUS_API
 from ..doctor import describe_model
-from .recording import Step, load_recording
+from .recording import RecordedStep, load_recording
 from .replica import RecordedReplica
 from .sidecar import local_sidecar
 
@@ -47,12 +47,12 @@ def run_fleet(source: str, stay: float | None) -> None:
             time.sleep(60)
 
 
-def _start_replicas(steps: Sequence[Step], stack: contextlib.ExitStack) -> list[RecordedReplica]:
+def _start_replicas(steps: Sequence[RecordedStep], stack: contextlib.ExitStack) -> list[RecordedReplica]:
     first_pages = {step.replica: step.content for step in reversed(steps) if isinstance(step.content, str)}
     return [stack.enter_context(contextlib.closing(RecordedReplica(page))) for _, page in sorted(first_pages.items())]
 
 
-def _play(steps: Sequence[Step], replicas: Sequence[RecordedReplica], page: str) -> None:
+def _play(steps: Sequence[RecordedStep], replicas: Sequence[RecordedReplica], page: str) -> None:
     """Play as fast as the sidecar follows. Three sockets keep no common order, so each waits for the one before."""
     sent, last_sender = 0, None
 

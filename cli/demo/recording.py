@@ -11,13 +11,13 @@ import msgspec
 FILE = "fleet.msgpack.xz"
 
 
-class Step(msgspec.Struct, array_like=True):
+class RecordedStep(msgspec.Struct, array_like=True):
     """One replica shows a new metrics page, which is text, or publishes a batch of KV events, which is its frames."""
 
     replica: int
     content: str | list[bytes]
 
 
-def load_recording() -> list[Step]:
+def load_recording() -> list[RecordedStep]:
     """Every step, in the order in which they happened. The first ones are each replica's fresh page."""
-    return msgspec.msgpack.decode(lzma.decompress((files(__package__) / FILE).read_bytes()), type=list[Step])
+    return msgspec.msgpack.decode(lzma.decompress((files(__package__) / FILE).read_bytes()), type=list[RecordedStep])

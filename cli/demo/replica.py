@@ -13,7 +13,9 @@ class RecordedReplica:
         self.page = page
         replica = self
 
-        class Handler(BaseHTTPRequestHandler):
+        class PageHandler(BaseHTTPRequestHandler):
+            """Answers with the replica's present page."""
+
             def do_GET(self) -> None:
                 if self.path != "/metrics":
                     self.send_error(404)
@@ -28,7 +30,7 @@ class RecordedReplica:
             def log_message(self, *_: object) -> None:
                 pass
 
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), PageHandler)
         self.url = f"http://127.0.0.1:{self._server.server_port}/metrics"
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
         self._context = zmq.Context()

@@ -32,6 +32,9 @@ _STATUS_HINTS: dict[int, tuple[Reason, str]] = {
 }
 
 
+OUT_OF_FILES = "kvgauge has too many files open; raise its limit, as with ulimit -n"
+
+
 class FetchError(Exception):
     """A failed fetch, with the reason under which the source reads down."""
 
@@ -164,10 +167,14 @@ def _redirect(url: URL, location: str) -> URL:
     raise FetchError("unreachable", "it redirects to another host, or away from TLS; give the final URL")
 
 
+def is_out_of_files(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
+
+
 def _connection_error(error: Exception) -> FetchError:
     """The error in our own words, because aiohttp's messages may quote the URL or the headers."""
-    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
-        return OwnLimitError("stale", "kvgauge has too many files open; raise its limit, as with ulimit -n")
+    if is_out_of_files(error):
+        return OwnLimitError("stale", OUT_OF_FILES)
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         cause = getattr(error.certificate_error, "verify_message", "unknown cause")
         return FetchError("unreachable", f"its certificate is not trusted ({cause}); give its CA file")

@@ -18,7 +18,15 @@ from ...reports import Report
 from ...reports.types import Reason
 from .clock import UpstreamClock
 from .extras import Extras
-from .fetch import FetchedBody, FetchError, OwnLimitError, UpstreamClient, without_secrets
+from .fetch import (
+    OUT_OF_FILES,
+    FetchedBody,
+    FetchError,
+    OwnLimitError,
+    UpstreamClient,
+    is_out_of_files,
+    without_secrets,
+)
 from .single_flight import SingleFlight
 
 if TYPE_CHECKING:
@@ -74,6 +82,8 @@ class Target:
         except PageError as error:
             return self._failed("unsupported" if isinstance(error, UnknownUpstreamError) else "invalid", str(error))
         except Exception as error:  # An adapter's fault costs its own source, not the scrape.
+            if is_out_of_files(error):  # The adapters are imported when the first page needs them.
+                return self._unread(OUT_OF_FILES)
             return self._down("invalid", f"its adapter failed: {error!r}")
         if self._problem is not None:
             log.info("upstream %r is %s", self._name, sources[0].report.backend)

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import msgspec
 
-from kvgauge.cli.demo.recording import FILE, Step
+from kvgauge.cli.demo.recording import FILE, RecordedStep
 from kvgauge.collectors.adapters.vllm import FAMILIES
 from tests.support.tools import ROOT
 
@@ -51,16 +51,19 @@ def cut(folder):
         return [json.loads(line) for line in (folder / name).read_text().splitlines()]
 
     first, last = (
-        [Step(replica, cut_down((folder / f"metrics-{when}-{replica}.txt").read_text())) for replica in REPLICAS]
+        [
+            RecordedStep(replica, cut_down((folder / f"metrics-{when}-{replica}.txt").read_text()))
+            for replica in REPLICAS
+        ]
         for when in ("fresh", "end")
     )
     timed = []
     for replica in REPLICAS:
         for line in lines(f"kv-events-{replica}.jsonl"):
             frames = [base64.b64decode(frame) for frame in line["frames"]]
-            timed.append((msgspec.msgpack.decode(frames[2])[0], Step(replica, frames)))
+            timed.append((msgspec.msgpack.decode(frames[2])[0], RecordedStep(replica, frames)))
         requests = [request for request in lines("requests.jsonl") if request["replica"] == replica]
-        timed += [(time, Step(replica, page)) for time, page in pages_between(first[replica].content, requests)]
+        timed += [(time, RecordedStep(replica, page)) for time, page in pages_between(first[replica].content, requests)]
     return [*first, *(step for _, step in sorted(timed, key=lambda each: each[0])), *last]
 
 

@@ -56,7 +56,7 @@ def page_template(blocks):
     return page.encode()
 
 
-class SimulatedReplica:
+class LoadedReplica:
     """A cache that evicts its oldest prompt. Half of the tokens that it looks up are hits."""
 
     def __init__(self, context, blocks, neighbours):
@@ -114,7 +114,7 @@ class SimulatedReplica:
         return event | {"extra_keys": [None] * blocks * tokens, **_STORE_FIELDS, **_FIELDS}
 
 
-class SimulatedFleet(contextlib.AsyncExitStack):
+class LoadedFleet(contextlib.AsyncExitStack):
     """``groups`` lists its replicas for a discovery file."""
 
     def __init__(self, size, blocks):
@@ -125,7 +125,7 @@ class SimulatedFleet(contextlib.AsyncExitStack):
         self._template = page_template(blocks)
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
         self.replicas = []
-        self.replicas += [SimulatedReplica(context, blocks, self.replicas) for _ in range(size)]
+        self.replicas += [LoadedReplica(context, blocks, self.replicas) for _ in range(size)]
         self.endpoints = [replica.socket.last_endpoint.decode() for replica in self.replicas]
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         labels = ({"source": f"vllm/replica-{at}", "__metrics_path__": f"/{at}/metrics"} for at in range(size))
