@@ -22,7 +22,7 @@ _SPACING = 8
 _WIDEST_SPACING = 16 * _SPACING
 # Known text counts once it is this long, plus _COST times the new text that lies between the change and it. That
 # leaves out chat templates, which are short, and boilerplate after a user's own text.
-_SHORTEST, _COST = 64, 5
+_SHORTEST, _COST = 100, 5
 _NEVER = 2**40
 # A store of at least this many tokens may be one chunk of a longer prompt.
 _SHORTEST_CHUNK = 256

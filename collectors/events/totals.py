@@ -14,6 +14,8 @@ class CauseTotals:
     stored: Counter[MissCause] = field(default_factory=Counter)
     below: Counter[MissCause] = field(default_factory=Counter)  # Those of them that a lower tier held.
     positions: Counter[int] = field(default_factory=Counter)  # How many prompts changed at each position.
+    # How many more tokens were stored than the sample stands for. It is chance, and shared by all the causes.
+    missed_by_sample: int = 0
     blind_tokens: int = 0  # Those stored while other replicas' events were awaited.
     uncompared: int = 0  # The stores that could not be compared with the other replicas at all.
 

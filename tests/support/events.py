@@ -23,7 +23,10 @@ def recording(name):
     """A recording's pages and batches, in the order in which they arrived. A page is text, and a batch is frames."""
     with gzip.open(RECORDINGS / f"{name}.jsonl.gz") as lines:
         entries = [json.loads(line) for line in lines]
-    return [entry["page"] if "page" in entry else batch(entry["sequence"], *entry["events"]) for entry in entries]
+    return [
+        entry.get("page") or batch(entry["sequence"], *entry["events"], time=entry.get("time"), rank=entry.get("rank", 0))
+        for entry in entries
+    ]
 
 
 def stored(*hashes, medium="GPU", parent=None, size=16, **more):

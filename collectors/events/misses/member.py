@@ -121,8 +121,13 @@ class Member:
             if medium in changed and (each := self._indexed.get(medium)) and each.contents is medium.contents
         ]
         for (holder, _), changes in indexed:
-            self._stored_blocks += changes.stored * holder.is_device
-            for keys in slices(index.sample.within(changes.entered)):
+            entered, weight = index.sample.within(changes.entered), index.sample.weight
+            if holder.is_device:
+                self._stored_blocks += changes.stored
+                if weight > 1:
+                    unsampled = changes.stored - weight * len(entered)
+                    tracker.totals.causes.missed_by_sample += unsampled * tracker.device.entry_tokens
+            for keys in slices(entered):
                 if holder.is_device:
                     self._find_causes(tracker, index, holder, keys)
                 else:

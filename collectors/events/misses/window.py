@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from typing import get_args
 
 from ....reports.types import MissCause
 from ..counts import UpstreamCounts
@@ -14,6 +15,9 @@ _MOST_BLIND = 0.25
 # On an idle upstream, misses of up to this share of a cache-ful need no stores to explain them.
 _MOST_UNEXPLAINED = 0.25
 _RECOMPUTED: tuple[MissCause, ...] = ("evicted", "other_replica", "cleared")
+_CAUSES: tuple[MissCause, ...] = get_args(MissCause)
+
+_Tokens = dict[MissCause, float]
 
 
 class MissWindow:
@@ -78,10 +82,11 @@ class MissWindow:
             return 0
         return round(max(min(awaited + now.unfinished * device.entry_tokens, page.misses - self._misses_before), 0))
 
-    def _causes(self, now: UpstreamCounts, run: PublisherRun) -> dict[MissCause, float]:
+    def _causes(self, now: UpstreamCounts, run: PublisherRun) -> _Tokens:
         """The missed tokens of every cause but ``first_seen``: the stores, less those that were no misses."""
         page, new, old = now.since(self._start), self._totals, self._at_start
-        causes = _without_reloads(new.causes, old.causes, page.reloaded)
+        stored, below = _scaled_to_all_stores(new.causes, old.causes)
+        causes = _without_reloads(stored, below, page.reloaded)
         unfinished, block_tokens = now.unfinished - self._start.unfinished, run.tracker.device.entry_tokens
         preempted = page.recomputed_after_preemption(new.stored_tokens - old.stored_tokens, unfinished, block_tokens)
         # A preempted request loses its last blocks first, and those are the least likely to be on another replica.
@@ -89,14 +94,21 @@ class MissWindow:
             taken = min(preempted, causes[cause])
             causes[cause] -= taken
             preempted -= taken
-        return causes | {"changed_prefix": new.causes.stored["changed_prefix"] - old.causes.stored["changed_prefix"]}
+        return causes | {"changed_prefix": stored["changed_prefix"]}
 
 
-def _without_reloads(new: CauseTotals, old: CauseTotals, reloaded: int) -> dict[MissCause, float]:
-    """The page says how many tokens came from a lower tier, and the events which blocks such a tier held."""
+def _scaled_to_all_stores(new: CauseTotals, old: CauseTotals) -> tuple[_Tokens, _Tokens]:
+    """The tokens stored, and those of them that a lower tier held. A sample gives only each cause's share of them."""
     stored, below = new.stored - old.stored, new.below - old.below
-    placed = min(reloaded, below.total())
-    causes = {cause: stored[cause] - (placed and placed * below[cause] / below.total()) for cause in _RECOMPUTED}
+    sampled = stored.total() - stored["changed_prefix"]  # Those are among the first_seen too.
+    scale = 1 + (new.missed_by_sample - old.missed_by_sample) / sampled if sampled else 1
+    return {cause: scale * stored[cause] for cause in _CAUSES}, {cause: scale * below[cause] for cause in _CAUSES}
+
+
+def _without_reloads(stored: _Tokens, below: _Tokens, reloaded: int) -> _Tokens:
+    """The page says how many tokens came from a lower tier, and the events which blocks such a tier held."""
+    placed = min(reloaded, all_below := sum(below.values()))
+    causes = {cause: stored[cause] - (placed and placed * below[cause] / all_below) for cause in _RECOMPUTED}
     # The others came from a tier whose blocks are not known. It can only have had those that were computed before.
     computed = sum(causes.values())
     kept = max(1 - (reloaded - placed) / computed, 0) if computed > 0 else 0

@@ -1,5 +1,6 @@
 """A sidecar's view of a simulated fleet, with no socket between."""
 
+import random
 from collections import Counter
 
 from kvgauge.collectors.events.fleet import Fleet
@@ -8,6 +9,12 @@ from tests.support.simulated_fleet import SimulatedFleet
 
 MISSES, MISS_QUERIES = "kvcache_miss_tokens_total", "kvcache_miss_query_tokens_total"
 DUPLICATES, POSITIONS = "kvcache_duplicate_blocks", "kvcache_changed_prefix_position_tokens"
+
+
+def at_random(seed):
+    """A router that sends each request anywhere."""
+    chance = random.Random(seed)
+    return lambda chat: chance.randrange(1000)
 
 
 def causes_of(*pages):
