@@ -1,5 +1,6 @@
 """What a larger cache would have hit, seen from a cache's evictions and stores alone."""
 
+import math
 import operator
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -64,9 +65,11 @@ class EvictedBlocks:
         self._sizes = list(map(operator.sub, self._sizes, found))
         return found[:_BEYOND]
 
-    def push(self, keys: list[int], capacity: float) -> None:
+    def push(self, keys: list[int], capacity: float, is_sample: bool = False) -> None:
         """Add blocks in the order of their eviction from a cache of ``capacity`` blocks."""
-        shards, newest, full, start = self._shards, self._bands[0], max(int(capacity) // _RESOLUTION, 1), 0
+        # A depth in a sample is uncertain by its square root anyway, and a generation for each block takes memory.
+        full = max(int(capacity) // _RESOLUTION, is_sample * math.isqrt(int(capacity)) // 2, 1)
+        shards, newest, start = self._shards, self._bands[0], 0
         while start < len(keys):
             if not newest or newest[-1].size >= full:
                 newest.append(_Generation())

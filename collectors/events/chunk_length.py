@@ -15,7 +15,7 @@ class ChunkLength:
 
     def __init__(self) -> None:
         self.blocks: int | None = None
-        self.wants_stores = True
+        self.wants_stores = False  # Few upstreams have chunks, and a fleet's places would take much memory.
         # For blocks that the device stored lately: the block from which their chain is counted, and the distance.
         self._places: dict[Hash | None, tuple[Hash | None, int]] = {}
         # For each such chain, the distance of one chunk's end. A prompt's own start counts as one.
@@ -41,5 +41,6 @@ class ChunkLength:
                 self._unplaced += 1
         if self._divisor == 1 or self._distances >= _ENOUGH:
             self.blocks, self.wants_stores, self._places = self._divisor, False, {}
-        elif self._unplaced >= _ENOUGH and not self.wants_stores:  # What is remembered is too old to match.
+        elif not self.wants_stores and (self._unplaced >= _ENOUGH or not self._places):
+            # Nothing is remembered yet, or it is too old to match.
             self.wants_stores, self._places, self._first_ends, self._unplaced = True, {}, {None: 0}, 0

@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from .misses.comparison import Comparison
 from .replica import Replica
 
+# A replica's sockets and page take as much memory as this many blocks. In a large fleet, the budget pays for that.
+_BLOCKS_A_REPLICA, _UNCHARGED_REPLICAS = 1000, 16
+
 
 class Fleet:
     """The replicas of every upstream. ``max_blocks`` is the most blocks that are tracked for all of them together."""
@@ -47,5 +50,6 @@ class Fleet:
         needs = [tracker.blocks_needed if tracker.device.capacity else 0 for tracker in trackers]
         usual = sum(needs) // sum(map(bool, needs)) if any(needs) else 1
         all_needs = sum(need or usual for need in needs)
+        charge = min(_BLOCKS_A_REPLICA * max(len(trackers) - _UNCHARGED_REPLICAS, 0), self._max_blocks // 2)
         for tracker, need in zip(trackers, needs, strict=True):
-            tracker.max_blocks = max(self._max_blocks * (need or usual) // all_needs, 1)
+            tracker.max_blocks = max((self._max_blocks - charge) * (need or usual) // all_needs, 1)

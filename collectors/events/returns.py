@@ -84,7 +84,7 @@ def _due_evictions(contents: BlockSet, changes: BatchChanges, weight: int) -> li
 def _push(medium: Medium, left: list[int], weight: int) -> Iterator[None]:
     for keys in slices(left):
         gone = list(filterfalse(medium.contents.blocks.__contains__, keys))
-        medium.contents.evicted.push(gone, medium.size / weight)
+        medium.contents.evicted.push(gone, medium.size / weight, is_sample=weight > 1)
         yield
 
 

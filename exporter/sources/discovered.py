@@ -41,8 +41,9 @@ class DiscoveredTarget(Target):
             return self._unread(_TOO_OLD)
         return self._latest
 
-    async def run(self, session: aiohttp.ClientSession, phase: float) -> None:
-        """Read until cancelled. ``phase``, from 0 to 1, is this engine's place within each interval."""
+    async def run(self, session: aiohttp.ClientSession, phase: float, delay: float) -> None:
+        """Read from after ``delay`` until cancelled. ``phase``, from 0 to 1, is this engine's place in an interval."""
+        await asyncio.sleep(delay)
         while True:
             self._latest = await self._read(session)
             self._latest_at = now = time.monotonic()

@@ -17,6 +17,8 @@ from .discovered import DiscoveredTarget
 from .pushed import PushedReports
 
 MAX_WARNINGS = 10
+# About what a first read costs. If a fleet's all began at once, all of its pages would wait in memory together.
+FIRST_READS_APART = 0.01
 # Multiples of this are spread evenly between 0 and 1, however many there are.
 _GOLDEN_RATIO = 0.6180339887498949
 
@@ -68,9 +70,9 @@ class DiscoveredSet:
                 wanted = self._wanted()
                 for name in [name for name, target in self.targets.items() if wanted.get(name) != target.engine]:
                     self._remove(name)
-                for name, engine in wanted.items():
-                    if name not in self.targets:
-                        self._readers[name] = tasks.create_task(self._add(engine).run(session, next(self._phases)))
+                for number, engine in enumerate([each for name, each in wanted.items() if name not in self.targets]):
+                    reading = self._add(engine).run(session, next(self._phases), number * FIRST_READS_APART)
+                    self._readers[engine.source] = tasks.create_task(reading)
                 await changed.wait()
                 changed.clear()
 

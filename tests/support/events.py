@@ -24,7 +24,8 @@ def recording(name):
     with gzip.open(RECORDINGS / f"{name}.jsonl.gz") as lines:
         entries = [json.loads(line) for line in lines]
     return [
-        entry.get("page") or batch(entry["sequence"], *entry["events"], time=entry.get("time"), rank=entry.get("rank", 0))
+        entry.get("page")
+        or batch(entry["sequence"], *entry["events"], time=entry.get("time"), rank=entry.get("rank", 0))
         for entry in entries
     ]
 

@@ -14,8 +14,8 @@ from .window import MissWindow
 
 # With fewer sampled stores than this in a group, a cause can be off by more than 2 points.
 _FEWEST_SAMPLED_STORES = 1000
-# With fewer sampled blocks than this on a device, its duplicates can be off by more than a tenth of it.
-_FEWEST_SAMPLED_BLOCKS = 100
+# With fewer sampled blocks than this on a device, its duplicates can be off by more than an eighth of it.
+_FEWEST_SAMPLED_BLOCKS = 64
 
 _NOT_WHOLE = (
     "A model with a sliding window or with several kinds of layer can miss blocks that are cached, and compute blocks "
@@ -26,6 +26,7 @@ _SEEDS = (
     "Either they have had no prompt in common, or their hashes differ. With vLLM before 0.29, or an xxhash algorithm, "
     "give every replica the same PYTHONHASHSEED."
 )
+_FEW_BLOCKS = "The duplicate blocks are absent, since too few blocks are sampled: raise --events.max-blocks."
 _NO_TOKENS = "changed_prefix is absent: most of these KV events come without their token ids."
 
 
@@ -129,7 +130,11 @@ class MissAccount:
                 causes.append("changed_prefix")
         reading.misses = self._counters.report(causes)
         if can_match and has_peers and self._is_comparable() and not self._comparison.outdated:
-            reading.misses.duplicate_blocks = self._duplicates(run, group)
+            weight, device = group.index.sample.weight, run.tracker.device
+            if weight > 1 and device.size < _FEWEST_SAMPLED_BLOCKS * weight:
+                warnings.append(_FEW_BLOCKS)
+            else:
+                reading.misses.duplicate_blocks = min(weight * member.sampled_duplicates, device.contents.seen)
 
         effect = "leave out" if "other_replica" in causes else "are absent for"
         compared = f"The other_replica misses and the duplicate blocks {effect}"
@@ -141,12 +146,6 @@ class MissAccount:
             warnings.append(f"The miss causes stand still until {self._awaited(group)}.")
         elif group.unknown:
             warnings.append(f"The miss causes leave out what {_names(group.unknown)} may hold, which is not known.")
-
-    def _duplicates(self, run: PublisherRun, group: ReplicaGroup) -> int | None:
-        weight, device = group.index.sample.weight, run.tracker.device
-        if weight > 1 and device.size < _FEWEST_SAMPLED_BLOCKS * weight:
-            return None
-        return min(weight * self._member.sampled_duplicates, device.contents.seen)
 
 
 def _group_key(reading: Reading) -> GroupKey:

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from kvgauge.collectors.events.fleet import Fleet
 from tests.collectors.events.misses.support import DUPLICATES, MISSES, FollowedFleet, at_random, causes_of
 from tests.collectors.support import warnings_of
 from tests.support.simulated_fleet import conversations
@@ -99,8 +100,15 @@ def test_a_sample_is_absent_until_it_is_large_enough_and_then_close():
     trackers = [follower.replica.run.tracker for follower in fleet.followers.values()]
     assert ({tracker.sample.weight for tracker in trackers}, sum(map(len, trackers)) <= 3000) == ({16}, True)
     assert points_off(causes_of(*pages), fleet.engines.truth) < 2
-    for page, replica in zip(pages, fleet.replicas, strict=True):
-        assert page.value(DUPLICATES) == pytest.approx(fleet.engines.duplicates(replica), abs=150)
+    assert (pages[0].find(DUPLICATES), "too few blocks are sampled" in warnings_of(pages[0])) == ([], True)
+
+
+def test_duplicates_are_estimated_from_a_sample():
+    fleet = FollowedFleet(2, blocks=2000, max_blocks=8000)
+    fleet.play(conversations(random.Random(1), 80), 1200, at_random(1))
+    for page, replica in zip(fleet.pages(), fleet.replicas, strict=True):
+        assert fleet.followers[replica].replica.run.tracker.sample.weight == 4
+        assert page.value(DUPLICATES) == pytest.approx(fleet.engines.duplicates(replica), rel=0.15)
 
 
 def test_the_budget_is_shared_by_size():
@@ -109,6 +117,14 @@ def test_the_budget_is_shared_by_size():
         fleet.add(blocks)
     fleet.pages()
     assert [each.replica.run.tracker.max_blocks for each in fleet.followers.values()] == [1000, 9000]
+
+
+@pytest.mark.parametrize(("replicas", "budget"), [(16, 1_000_000), (416, 600_000), (1000, 500_000)])
+def test_a_large_fleet_pays_for_its_sockets_with_up_to_half_of_the_budget(replicas, budget):
+    fleet = Fleet(1_000_000)
+    added = [fleet.add(str(number)) for number in range(replicas)]
+    list(fleet.upkeep())
+    assert sum(replica.run.tracker.max_blocks for replica in added) == pytest.approx(budget, abs=replicas)
 
 
 @pytest.mark.parametrize("seed", range(12))
