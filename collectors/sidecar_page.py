@@ -14,7 +14,12 @@ from .signals import decode_report
 from .snapshot import Snapshot, Source
 
 _ROWS = [row for row in SOURCE_ROWS if row.metric.type in ("gauge", "counter")]
-_FAMILIES = frozenset({SOURCE_INFO.name, SIGNAL_ABSENT.name, *(row.metric.name for row in (*_ROWS, *GPU_ROWS))})
+# Those of a source as a whole. No finding reads the histograms of a tier.
+_HISTOGRAMS = [row for row in SOURCE_ROWS if row.metric.type == "histogram" and row.key is None]
+_FAMILIES = frozenset(
+    {SOURCE_INFO.name, SIGNAL_ABSENT.name, *(row.metric.name for row in (*_ROWS, *GPU_ROWS))}
+    | {f"{row.metric.name}_{part}" for row in _HISTOGRAMS for part in ("bucket", "count", "sum")}
+)
 _IDENTITY = ("source", "model", "dp_rank")
 
 
@@ -41,11 +46,17 @@ def read_sidecar_page(text: str) -> Snapshot:
     for row in _ROWS:
         for sample in page.samples(row.metric.name):
             if row.labels.pairs.items() <= sample.labels.items():
-                _put(report_of(sample.labels), row, sample.labels, sample.value)
+                _put(report_of(sample.labels), _path(row, sample.labels), sample.value)
+    for row in _HISTOGRAMS:
+        for part in ("bucket", "count", "sum"):
+            for sample in page.samples(f"{row.metric.name}_{part}"):
+                if (bound := sample.labels.get("le", "")) != "+Inf":
+                    path = ("buckets", bound.removesuffix(".0")) if part == "bucket" else (part,)
+                    _put(report_of(sample.labels), (*row.path, *path), sample.value)
     cards: dict[str, Any] = {"source": "cards"}
     for row in GPU_ROWS:
         for sample in page.samples(row.metric.name):
-            _put(cards, row, sample.labels, sample.value)
+            _put(cards, _path(row, sample.labels), sample.value)
 
     try:
         sources = []
@@ -59,8 +70,12 @@ def read_sidecar_page(text: str) -> Snapshot:
         raise PageError(f"it is not as a sidecar writes it ({error})") from None
 
 
-def _put(report: dict[str, Any], row: Row, labels: dict[str, str], value: float) -> None:
-    *parents, name = (labels.get(row.key or "", "") if step == "*" else step for step in row.path)
+def _path(row: Row, labels: dict[str, str]) -> tuple[str, ...]:
+    return tuple(labels.get(row.key or "", "") if step == "*" else step for step in row.path)
+
+
+def _put(report: dict[str, Any], path: tuple[str, ...], value: float) -> None:
+    *parents, name = path
     for parent in parents:
         report = report.setdefault(parent, {})
     report[name] = value

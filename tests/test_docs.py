@@ -17,6 +17,7 @@ from kvgauge.cli.serve import serve
 from tests.support.certificates import Authority
 from tests.support.docs import blocks, copy_sidecar_source, example_file
 from tests.support.events import Publisher, batch, stored, vllm_page
+from tests.support.fleet import BindingVllm, port_of, scrape_when
 from tests.support.processes import free_port
 from tests.support.sidecar import SidecarProcess
 from tests.support.tools import KVGAUGE, ROOT, data, tool
@@ -124,6 +125,20 @@ def test_the_settings_for_kv_events_fit_each_other():
         publisher.wait_for_subscriber()
         publisher.send(batch(1, stored(3)))
         sidecar.wait_until(lambda: sidecar.scrape().value("kvcache_tier_resident_ratio") == 0.03)
+
+
+def test_the_file_for_discovery(tmp_path):
+    with BindingVllm() as first, BindingVllm() as second, BindingVllm() as old:
+        [listed], [flags] = blocks("docs/discovery.md", "yaml"), serve_flags("docs/discovery.md")
+        ports = {"8000": first.web.port, "8001": second.web.port, "8002": old.web.port}
+        ports |= {"5557": port_of(old.publisher.endpoint), "5657": port_of(old.publisher.replay)}
+        listed = re.sub(r"\d{4}", lambda port: str(ports[port[0]]), listed).replace("localhost", "127.0.0.1")
+        (tmp_path / "engines.yml").write_text(listed)
+        for engine in (first, second, old):
+            engine.publisher.history.append(batch(0, stored(1)))
+        with SidecarProcess(*flags, cwd=tmp_path) as sidecar:
+            expected = dict.fromkeys((first.web.address, second.web.address, "old-vllm"), 1)
+            scrape_when(sidecar, lambda page: page.by("source", "kvcache_duplicate_blocks") == expected)
 
 
 @pytest.mark.parametrize("page", ["docs/upstreams.md", "docs/forecast.md"])

@@ -81,3 +81,28 @@ def test_a_bad_flag_names_the_fix(flags, message):
     result = run("demo", *flags)
     assert result.returncode != 0
     assert message in result.stderr
+
+
+def test_the_fleet_is_played_without_pytorch_and_called_a_recording(tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit('PyTorch was imported')")
+    result = run("demo", "--fleet", env={**os.environ, "PYTHONPATH": str(tmp_path)})
+    output = " ".join(result.stdout.split())
+    assert (result.returncode, result.stderr) == (0, "")
+    assert output.startswith("This is a recording")
+    assert "57.4% of the 127,782 prompt tokens tracked missed" in output
+    assert re.search(r"15\S* of prompt tokens were cached on another replica", output)
+
+
+def test_the_fleets_sidecar_stays_up_until_it_is_interrupted():
+    with Process([KVGAUGE, "demo", "--fleet", "--duration=0"]) as demo:
+        demo.wait_until(lambda: "Ctrl-C stops" in demo.log(), 60)
+        address = re.search(r"Status page: (\S+)", demo.log())[1]
+        assert "Why requests miss: tiny" in request("GET", address).text
+        demo.process.send_signal(signal.SIGINT)
+        assert demo.process.wait(30) == 0
+    with pytest.raises(ConnectionError):
+        request("GET", address)
+
+
+def test_the_fleet_refuses_the_flags_of_the_chat():
+    assert "leave out --tiny" in run("demo", "--fleet", "--tiny").stderr

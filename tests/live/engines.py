@@ -42,12 +42,16 @@ class Ports:
 
 
 class LiveEngine(Process):
-    """Its cache holds ``tokens`` tokens, and its replay socket keeps ``replay_batches`` batches."""
+    """Its cache holds ``tokens`` tokens, and its replay socket keeps ``replay_batches`` batches.
 
-    def __init__(self, environment, folder, ports, tokens, replay_batches):
+    It connects to the subscriber of its events, unless it ``binds``. It then says itself which loopback port it took.
+    """
+
+    def __init__(self, environment, folder, ports, tokens, replay_batches, binds=False):
         (folder / "config.json").write_text(json.dumps(MODEL))
         self.ports = ports
         events = {"publisher": "zmq", "endpoint": ports.events, "replay_endpoint": ports.replay}
+        events |= self.TO_BIND if binds else {}
         command = [Path(environment, "bin/python"), "-m", *self.arguments(folder, tokens).split()]
         command += ["--load-format=dummy", "--skip-tokenizer-init", "--dtype=float32", "--served-model-name=tiny"]
         command += ["--host=127.0.0.1", f"--port={ports.web}", "--kv-events-config"]
@@ -80,6 +84,8 @@ class LiveEngine(Process):
 class LiveVllm(LiveEngine):
     BLOCK_TOKENS = 32
     EVENTS = {"enable_kv_cache_events": True}  # noqa: RUF012
+    # This wildcard alone means a free port of VLLM_HOST_IP, and not every address.
+    TO_BIND = {"endpoint": "tcp://*:0"}  # noqa: RUF012
     VARIABLES = {  # noqa: RUF012
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
@@ -109,6 +115,7 @@ class LiveVllm(LiveEngine):
 class LiveSglang(LiveEngine):
     BLOCK_TOKENS = 1
     EVENTS = {}  # noqa: RUF012
+    TO_BIND = {"bind": True}  # noqa: RUF012
     VARIABLES = {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_HOST_IP": "127.0.0.1"}  # noqa: RUF012
 
     def arguments(self, folder, tokens):
