@@ -261,7 +261,9 @@ def inspection():
                 bench.catch_up()
                 seconds.append(bench.cpu_seconds)
         inspecting = seconds[0] - seconds[1]
-        rows.append([name, *(f"{4000 * prompts / each:,.0f}" for each in (inspecting, *seconds, decoding_seconds(messages)))])
+        rows.append(
+            [name, *(f"{4000 * prompts / each:,.0f}" for each in (inspecting, *seconds, decoding_seconds(messages)))]
+        )
     table(["Each batch holds", "Inspecting alone", "All work, with the flag", "Without it", "Decoding only"], rows)
 
 

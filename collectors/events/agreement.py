@@ -48,7 +48,8 @@ class PageAgreement:
 
         page_is_behind = False
         if since.queries or since.generated or self._page is None:
-            self._stores_due = max(since.misses + since.reloaded + since.generated - stored, 0)
+            still_due = self._stores_due * self.busy  # In a backlog, even those of earlier pages may be yet to come.
+            self._stores_due = max(still_due + since.misses + since.reloaded + since.generated - stored, 0)
             self.skip_stores()
         else:
             page_is_behind = stored - self._stores_due > _SKEW * device.size_in_tokens

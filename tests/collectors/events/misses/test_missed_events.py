@@ -77,6 +77,21 @@ def test_a_replica_whose_events_never_arrive_keeps_its_blocks_from_reading_as_ne
     assert "r1" in pages[0].sources[0].advice.fixes["miss_causes"]
 
 
+def test_they_begin_on_an_idle_replica_whose_backlog_outlasted_several_pages():
+    fleet, backlog = FollowedFleet(0), []
+    replica = fleet.engines.add(1000)
+    backlog += replica.serve([0] * 100)
+    fleet.follow(replica)
+    follower = fleet.followers[replica]
+    follower.replica.run.agreement.busy = True
+    for number in range(1, 4):
+        backlog += replica.serve([number] * 3200)
+        fleet.read(replica)
+    follower.take(*backlog)
+    follower.replica.run.agreement.busy = False
+    assert fleet.read(replica).reason("miss_causes") is None
+
+
 def test_a_large_fleet_goes_on_counting_while_one_replica_is_unknown():
     fleet, turns = FollowedFleet(25), conversations(random.Random(1))
     fleet.play(turns, 100, at_random(1))
