@@ -99,7 +99,7 @@ def peak(process):
 
 
 def sizes():
-    """Each engine computes 1,000 tokens a second. The peer is a Prometheus that scrapes only the same pages."""
+    """Each engine computes 1,000 tokens a second, in two batches. The peer is a Prometheus on the same pages."""
 
     async def measure(size):
         async with warm_fleet(size) as (fleet, sidecar):
@@ -107,7 +107,7 @@ def sizes():
                 job = {"job_name": "vllm", "scrape_interval": "5s", "static_configs": fleet.groups}
                 with await asyncio.to_thread(Prometheus, Path(folder), job) as prometheus:
                     await asyncio.sleep(3 * SCRAPE_INTERVAL)  # Its first scrape of a page costs far more.
-                    cores, theirs, times, page = await under_load(fleet, sidecar, prometheus, 1000, 5, PROMPT_BLOCKS)
+                    cores, theirs, times, page = await under_load(fleet, sidecar, prometheus, 1000, 2, PROMPT_BLOCKS)
                     peer = [f"{theirs:.2f}", peak(prometheus)]
             tracked = sum(values(page, "kvgauge_event_tracked_blocks"))
             row = [str(size), f"{cores:.2f}", peak(sidecar), str(sidecar.threads()), str(sidecar.descriptors())]
@@ -134,6 +134,7 @@ def traffic():
                 await asyncio.sleep(2)
                 for batches, per_store, name in (
                     (10, PROMPT_BLOCKS, "Whole"),
+                    (20, PROMPT_BLOCKS, "Whole"),
                     (10, 1, "One block"),
                     (50, 1, "One block"),
                 ):
