@@ -1,7 +1,7 @@
 """The miss causes signal: why prompt tokens were computed instead of served from the cache."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from ...reports.types import MissCause, MissReport, PositionBound, PositionHistogram, Report
 from ..figures import buckets_of, value, values
@@ -28,7 +28,11 @@ _EXPLANATIONS: dict[MissCause, str] = {
     "evicted": "had been evicted: more cache memory, or a host or shared tier, could win back up to that",
     "cleared": "were lost to a reset, a restart or a replica that left: slower rollouts or a shared tier would help",
     "changed_prefix": "followed a change earlier in the prompt{where}: move what changes to the prompt's end",
-    "first_seen": "were new, as far as kvgauge can see: no cache can serve those",
+    "first_seen": "were new, as far as kvgauge can see: {but}",
+}
+_UNMEASURED: dict[MissCause, str] = {
+    "other_replica": "were on a replica that is not compared",
+    "changed_prefix": "followed a changed prefix, which --events.inspect-tokens finds in KV events",
 }
 
 
@@ -54,13 +58,19 @@ def _describe(report: Report) -> Finding:
         (cause for cause in _EXPLANATIONS if missed.get(cause)),
         key=lambda cause: (cause == "first_seen", -missed[cause]),
     )
-    where = _usual_position(report)
+    words = {"where": _usual_position(report), "but": _among_the_new(missed)}
     details = [
-        f"{percent(missed[cause] / queries)} of prompt tokens {_EXPLANATIONS[cause].format(where=where)}."
+        f"{percent(missed[cause] / queries)} of prompt tokens {_EXPLANATIONS[cause].format_map(words)}."
         for cause in ranked
     ]
     share = sum(missed.values()) / queries
     return Finding(share, f"{percent(share)} of the {queries:,.0f} prompt tokens tracked missed.", details=details)
+
+
+def _among_the_new(measured: Container[str]) -> str:
+    """The tokens of a cause that is not measured look new."""
+    hidden = [text for cause, text in _UNMEASURED.items() if cause not in measured]
+    return f"they include any that {', and any that '.join(hidden)}" if hidden else "no cache can serve those"
 
 
 def _usual_position(report: Report) -> str:
