@@ -109,6 +109,7 @@ def describe_model(found: ModelMisses) -> str:
     name = f"model {found.model}" if found.model else "all sources"
     title = click.style(_plain(f"{name}: {found.replicas} of {found.all_replicas} replicas together"), bold=True)
     details = [_row("", detail) for detail in found.finding.details]
+    details += [_row("warning", found.finding.fix, "red")] if found.finding.fix else []
     return "\n".join([title, _row("miss_causes", found.finding.text, "green"), *details])
 
 

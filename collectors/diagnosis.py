@@ -1,6 +1,7 @@
 """The diagnosis of a source: each signal's finding, or why the signal is absent and what to do about that."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..reports import Report
 from .signal import Finding
@@ -8,6 +9,8 @@ from .signals import SIGNALS
 from .signals.miss_causes import added_up
 from .snapshot import MisleadingFigure, Snapshot, Source
 from .wording import REASONS
+
+_LEFT_OUT = "What a replica without KV events holds is not seen, so the others may count it as new or evicted."
 
 
 class Diagnosis(Struct):
@@ -49,7 +52,7 @@ def diagnose_all(snapshot: Snapshot) -> Status:
 
 
 def misses_by_model(snapshot: Snapshot) -> list[ModelMisses]:
-    """The sums for each model of which several replicas have their miss causes."""
+    """The sums for each model that has several replicas, and miss causes from any of them."""
     signal = SIGNALS["miss_causes"]
     by_model: dict[str | None, list[Report]] = {}
     for source in snapshot.sources:
@@ -58,8 +61,12 @@ def misses_by_model(snapshot: Snapshot) -> list[ModelMisses]:
     found = []
     for model, reports in by_model.items():
         parts = [report.misses for report in reports if report.misses and signal.is_present(report)]
-        if len(parts) > 1:
-            found.append(ModelMisses(model, len(parts), len(reports), signal.describe(Report(misses=added_up(parts)))))
+        if parts and len(reports) > 1:
+            finding = signal.describe(Report(misses=added_up(parts)))
+            if left_out := sorted({str(report.source) for report in reports if not signal.is_present(report)}):
+                names = ", ".join(left_out[:3]) + " and others" * (len(left_out) > 3)
+                finding = replace(finding, fix=f"This leaves out {names}. {_LEFT_OUT}")
+            found.append(ModelMisses(model, len(parts), len(reports), finding))
     return found
 
 

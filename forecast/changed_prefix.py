@@ -54,8 +54,8 @@ class _Scan(NamedTuple):
 class ChangeFinder:
     """Remembers ``fingerprints`` windows at most, in 4 bytes each, and a bounded number of block hashes."""
 
-    def __init__(self, fingerprints: int, key: bytes | None = None) -> None:
-        self._digest_of = bytes(byte % 16 for byte in hashlib.shake_128(key or os.urandom(32)).digest(_TABLE_SIZE))
+    def __init__(self, fingerprints: int) -> None:
+        self._digest_of = bytes(byte % 16 for byte in hashlib.shake_128(os.urandom(32)).digest(_TABLE_SIZE))
         self._windows = RecentKeys(fingerprints)
         # For each block that was stored or built on lately, the tokens up to its end.
         self._ends: RecentMap[_Hash | None, int] = RecentMap(2**15)

@@ -21,7 +21,6 @@ _INTRODUCTION = (
     "Their metrics pages and KV events are now played to a real kvgauge, which is told nothing else.\n"
 )
 _PATIENCE = 30.0
-_BATCHES = re.compile(r"^kvgauge_event_batches_total\{.*\} (\S+)$", re.MULTILINE)
 
 
 def run_fleet(source: str, stay: float | None) -> None:
@@ -57,7 +56,11 @@ def _play(steps: Sequence[RecordedStep], replicas: Sequence[RecordedReplica], pa
     sent, last_sender = 0, None
 
     def has_caught_up() -> bool:
-        return sum(map(float, _BATCHES.findall(_get(page, "/metrics")))) == sent
+        return _total(_get(page, "/metrics"), "kvgauge_event_batches_total") == sent
+
+    def has_counted_all() -> bool:
+        text = _get(page, "/metrics")
+        return _total(text, "kvcache_miss_query_tokens_total") == _total(text, "kvcache_prefix_query_tokens_total")
 
     _wait("subscribe to the replicas", lambda: all(replica.has_subscriber() for replica in replicas))
     for step in steps:
@@ -70,6 +73,11 @@ def _play(steps: Sequence[RecordedStep], replicas: Sequence[RecordedReplica], pa
         replica.publish(step.content)
         sent, last_sender = sent + 1, replica
     _wait("take the KV events", has_caught_up)
+    _wait("count every lookup", has_counted_all)
+
+
+def _total(metrics: str, name: str) -> float:
+    return sum(map(float, re.findall(rf"^{name}{{.*}} (\S+)$", metrics, re.MULTILINE)))
 
 
 def _wait(task: str, is_done: Callable[[], bool]) -> None:

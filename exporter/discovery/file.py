@@ -31,6 +31,14 @@ class _TargetGroup(msgspec.Struct, forbid_unknown_fields=True):
     labels: dict[str, Any] | None = None
 
 
+class _TextLoader(yaml.SafeLoader):
+    """Reads labels as Prometheus does. YAML's own types would make 8 of 010, and 750 of 12:30."""
+
+
+for _type in ("bool", "int", "float", "timestamp", "binary", "value"):
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_type}", lambda _, node: node.value)
+
+
 class FileDiscovery(Discovery):
     """Follows the engines in a file. The constructor raises ``ValueError`` if the file is unusable at the start."""
 
@@ -81,7 +89,7 @@ def _load(text: str, is_json: bool) -> object:
     try:
         if is_json:
             return msgspec.json.decode(text)
-        return yaml.load(text, yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader)
+        return yaml.load(text, _TextLoader)
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(f"it is not whole, valid JSON ({error})") from None
     except yaml.MarkedYAMLError as error:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Callable, Collection, Coroutine, Iterator
 from typing import Any
 
@@ -17,6 +18,8 @@ UPKEEP_INTERVAL = 1.0
 DESCRIPTORS_OF_A_SUBSCRIBER = 6
 # The rest are kept for pages and scrapes. Without a descriptor to spare, ZeroMQ may even abort the process.
 SUBSCRIBERS_SHARE = 0.75
+
+_FOLLOWED_TWICE = "their causes of misses and their duplicates are wrong. Give each engine its own endpoint, once."
 
 log = logging.getLogger("kvgauge.events")
 
@@ -60,6 +63,12 @@ class EventHub:
     def unsubscribe(self, subscriber: Subscriber) -> None:
         if task := self._subscribers.pop(subscriber):
             task.cancel()
+
+    def warnings(self) -> list[str]:
+        """One publisher that is followed twice would look like two replicas that hold the same blocks."""
+        followed = Counter(each.endpoints.live for each in self._subscribers)
+        shared = ", ".join([endpoint for endpoint, count in followed.items() if count > 1][:3])
+        return [f"Several sources follow the KV events at {shared}, so {_FOLLOWED_TWICE}"] if shared else []
 
     def retire(self, replicas: Collection[Replica]) -> None:
         """Take replicas out of the fleet. That waits for a turn, so that it never happens in the middle of a batch."""

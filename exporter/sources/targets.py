@@ -79,7 +79,7 @@ class TargetSet:
         return [source for sources in read for source in sources]
 
     def warnings(self) -> list[str]:
-        return self._discovered.warnings() if self._discovered else []
+        return [warning for part in (self._discovered, self._hub) if part for warning in part.warnings()]
 
     def _events(self) -> "EventHub":
         from .event_hub import EventHub

@@ -21,13 +21,16 @@ _NOT_WHOLE = (
     "A model with a sliding window or with several kinds of layer can miss blocks that are cached, and compute blocks "
     "without announcing them. So its KV events do not show which tokens missed."
 )
-_UNTIL_KNOWN = "has turned over seven times or been cleared, since KV events were missed"
+_UNTIL_KNOWN = "has turned over seven times, since KV events were missed. A reset or a restart of it ends the wait."
+_ALL_ARE_NEEDED = (
+    "All replicas of a model are compared, so mend the events of those, restart one that is idle, or stop following it."
+)
 _SEEDS = (
     "Either they have had no prompt in common, or their hashes differ. With vLLM before 0.29, or an xxhash algorithm, "
     "give every replica the same PYTHONHASHSEED."
 )
 _FEW_BLOCKS = "The duplicate blocks are absent, since too few blocks are sampled: raise --events.max-blocks."
-_NO_TOKENS = "changed_prefix is absent: most of these KV events come without their token ids."
+_NO_TOKENS = "changed_prefix is not measured: most of these KV events come without their token ids."
 
 
 class MissAccount:
@@ -104,30 +107,31 @@ class MissAccount:
             return None
         if self._member.knowledge == "awaited":
             return absence
-        return "incomplete", f"The causes begin once {self._awaited(group)}."
+        return "incomplete", f"The causes begin once {self._awaited(group)}"
 
     def _awaited(self, group: ReplicaGroup) -> str:
         if self._member.knowledge == "lost":
             return f"the cache {_UNTIL_KNOWN}"
         if self._member.knowledge == "awaited" or group.knowledge == "known":
-            return "kvgauge has caught up with the KV events"
+            return "kvgauge has caught up with the KV events."
         if group.knowledge == "lost":
             return f"the cache of {_names([each for each in group.unknown if each.knowledge == 'lost'])} {_UNTIL_KNOWN}"
-        return f"the KV events of {_names(group.unknown)} have arrived, since all replicas of a model are compared"
+        return f"the KV events of {_names(group.unknown)} have arrived. {_ALL_ARE_NEEDED}"
 
     def _report(self, reading: Reading, run: PublisherRun, group: ReplicaGroup) -> None:
         member, warnings = self._member, reading.warnings
-        causes: list[MissCause] = ["evicted", "cleared", "first_seen"]
+        # A cause that has counted keeps its series, or its tokens would read as hits.
+        causes: set[MissCause] = {"evicted", "cleared", "first_seen", *+self._counters.tokens}
         strangers = [each for family in group.strangers_to(member) for each in family.members]
         can_match = len(member.family.members) > 1 or not strangers
         has_peers = len(group.members) > 1
-        if can_match and (has_peers or self._counters.tokens["other_replica"]):
-            causes.append("other_replica")
+        if can_match and has_peers:
+            causes.add("other_replica")
         if self._comparison.change_finder:
             if member.lacks_tokens:
                 warnings.append(_NO_TOKENS)
             else:
-                causes.append("changed_prefix")
+                causes.add("changed_prefix")
         reading.misses = self._counters.report(causes)
         if can_match and has_peers and self._is_comparable() and not self._comparison.outdated:
             weight, device = group.index.sample.weight, run.tracker.device
@@ -143,7 +147,7 @@ class MissAccount:
         for other in self._comparison.others_of_model(group):
             warnings.append(f"{compared} {_names(other.members)}: {_difference(group.key, other.key)}")
         if not (self._window and self._is_comparable()):
-            warnings.append(f"The miss causes stand still until {self._awaited(group)}.")
+            warnings.append(f"The miss causes stand still until {self._awaited(group)}")
         elif group.unknown:
             warnings.append(f"The miss causes leave out what {_names(group.unknown)} may hold, which is not known.")
 

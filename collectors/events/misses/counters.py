@@ -1,7 +1,7 @@
 """One replica's exported counters of misses."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Set
 from typing import get_args
 
 from ....reports import MissReport, PositionHistogram
@@ -33,9 +33,9 @@ class MissCounters:
             for bound in _BOUNDS:
                 self._changes_up_to[bound] += changes * (position <= int(bound))
 
-    def report(self, causes: Iterable[MissCause]) -> MissReport:
+    def report(self, causes: Set[MissCause]) -> MissReport:
         """The counters of those ``causes`` that can be measured."""
-        tokens = {cause: self.tokens[cause] for cause in causes}
+        tokens = {cause: self.tokens[cause] for cause in get_args(MissCause) if cause in causes}
         positions = PositionHistogram(
             buckets=dict(self._changes_up_to), count=self._changes, sum=self._sum_of_positions
         )

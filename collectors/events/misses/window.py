@@ -8,12 +8,11 @@ from ....reports.types import MissCause
 from ..counts import UpstreamCounts
 from ..run import PublisherRun
 from ..totals import CauseTotals, EventTotals
+from .awaited import AwaitedStores
 from .counters import MissCounters
 
 # A window is dropped once this share of a cache-ful has been stored while another replica's blocks were awaited.
 _MOST_BLIND = 0.25
-# On an idle upstream, misses of up to this share of a cache-ful need no stores to explain them.
-_MOST_UNEXPLAINED = 0.25
 _RECOMPUTED: tuple[MissCause, ...] = ("evicted", "other_replica", "cleared")
 _CAUSES: tuple[MissCause, ...] = get_args(MissCause)
 
@@ -35,8 +34,7 @@ class MissWindow:
         self._positions = self._at_start.causes.positions
         self._hits = 0
         self._booked: Counter[MissCause] = Counter()
-        self._misses_before = 0  # At the page before the last one that had new lookups.
-        self._held_back = 0
+        self._awaited = AwaitedStores()
 
     def is_sound(self, run: PublisherRun) -> bool:
         """Whether the replica's own events are unbroken, and its stores could be compared with the others'."""
@@ -48,39 +46,28 @@ class MissWindow:
         return run.tracker.is_long_stretch(self._totals.stored_tokens - self._at_start.stored_tokens)
 
     def successor(self) -> "MissWindow":
-        """The window that begins at the last page. It takes over the misses that were held back."""
-        return MissWindow(self._last._replace(queries=self._last.queries - self._held_back), self._totals)
+        """The window that begins at the last page. It takes over the lookups that were held back."""
+        hits, misses = self._start.hits + self._hits, self._start.misses + self._booked.total()
+        return MissWindow(self._last._replace(queries=hits + misses, hits=hits), self._totals)
 
     def book(self, now: UpstreamCounts, run: PublisherRun, counters: MissCounters) -> None:
         """Move the ``counters`` up to the page ``now``."""
         page = now.since(self._start)
-        self._held_back = self._awaiting_stores(now, run)
-        room = max(page.misses - self._held_back - self._booked.total(), 0)
+        stored = self._totals.stored_tokens - self._at_start.stored_tokens
+        more_unfinished, unbooked = now.unfinished - self._start.unfinished, page.misses - self._booked.total()
+        # Misses whose stores have not come would be taken for first_seen. They wait, with their share of the hits.
+        held_back = self._awaited.at_page(page._replace(unfinished=now.unfinished), more_unfinished, stored, run)
+        room, hits = max(unbooked - held_back, 0), max(page.hits - self._hits, 0)
+        hits = hits * room // unbooked if unbooked > 0 else hits
         owed = {cause: max(round(tokens) - self._booked[cause], 0) for cause, tokens in self._causes(now, run).items()}
         if (all_owed := sum(owed.values())) > room:
             owed = {cause: tokens * room // all_owed for cause, tokens in owed.items()}
         owed["first_seen"] = room - sum(owed.values())
         self._booked.update(owed)
-        self._held_back = max(page.misses - self._booked.total(), 0)
 
         positions = self._totals.causes.positions
-        counters.add(max(page.hits - self._hits, 0), owed, positions - self._positions)
-        self._hits, self._positions, self._last = max(page.hits, self._hits), positions.copy(), now
-
-    def _awaiting_stores(self, now: UpstreamCounts, run: PublisherRun) -> int:
-        """The latest misses, as far as their stores have not come. They would be taken for ``first_seen``."""
-        page, device, agreement = now.since(self._start), run.tracker.device, run.agreement
-        has_moved = now.queries != self._last.queries
-        if has_moved:
-            self._misses_before = self._last.since(self._start).misses
-        stored = self._totals.stored_tokens - self._at_start.stored_tokens
-        awaited = page.expected_stores(now.unfinished - self._start.unfinished, device.entry_tokens) - stored
-        if agreement.busy:
-            return round(max(awaited, 0))
-        is_idle = not now.unfinished and awaited <= _MOST_UNEXPLAINED * device.size_in_tokens
-        if is_idle or (agreement.quiet and not has_moved):
-            return 0
-        return round(max(min(awaited + now.unfinished * device.entry_tokens, page.misses - self._misses_before), 0))
+        counters.add(hits, owed, positions - self._positions)
+        self._hits, self._positions, self._last = self._hits + hits, positions.copy(), now
 
     def _causes(self, now: UpstreamCounts, run: PublisherRun) -> _Tokens:
         """The missed tokens of every cause but ``first_seen``: the stores, less those that were no misses."""

@@ -64,3 +64,4 @@ def test_a_models_sum_covers_only_its_replicas_that_have_causes():
     ]
     [found] = misses_by_model(Snapshot(sources))
     assert (found.model, found.replicas, found.all_replicas, found.finding.value) == ("m", 2, 3, 0.25)
+    assert found.finding.fix.startswith("This leaves out c. What a replica without KV events holds is not seen")

@@ -70,7 +70,7 @@ def test_every_form_of_the_file_gives_the_same_engines(tmp_path, name, text, enc
         ("a.yml", "- targets: ['a:70000']", "is not HOST:PORT"),
         ("a.yml", "- targets: ['[1:2]:80']", "valid host"),
         ("a.yml", "- {targets: ['a:1'], labels: {__scheme__: ftp}}", "http or https"),
-        ("a.yml", "- {targets: ['a:1'], labels: {source: 1.10}}", "put its value in quotes"),
+        ("a.json", '[{"targets": ["a:1"], "labels": {"source": 1.10}}]', "put its value in quotes"),
         ("a.yml", "- {targets: ['a:1'], labels: {events: 'udp://a:1'}}", "write a port, or an endpoint"),
         ("a.yml", f"- {{targets: ['a:1'], labels: {{source: {'a' * 257}}}}}", "over 256 characters"),
     ],
@@ -80,6 +80,12 @@ def test_a_bad_file_is_refused_with_the_fix(tmp_path, name, text, message):
     with pytest.raises(ValueError, match="for --discovery") as refusal:
         listed(tmp_path / name)
     assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize("text", ["010", "12:30", "1.10", "yes", "2024-13-45", "!!bool maybe", "!!timestamp today"])
+def test_a_label_in_yaml_is_the_text_that_was_typed(tmp_path, text):
+    (path := tmp_path / "a.yml").write_text(f"- targets: ['a:1']\n  labels:\n    source: {text}\n")
+    assert FileDiscovery(path).engines[0].source == text.rpartition(" ")[2]
 
 
 def test_a_missing_file_stops_the_start(tmp_path):

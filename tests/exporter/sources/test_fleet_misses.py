@@ -11,7 +11,7 @@ from kvgauge.cli.demo.recording import load_recording
 from tests.collectors.events.misses.support import DUPLICATES, MISS_QUERIES, MISSES, causes_of
 from tests.collectors.events.misses.test_recorded_causes import points_off
 from tests.collectors.events.test_recordings import TRUTH
-from tests.support.events import Publisher, recording
+from tests.support.events import Publisher, recording, vllm_page
 from tests.support.fleet import QUICKLY, BindingVllm, FileSidecar, group, scrape_when, status_of
 from tests.support.sidecar import SidecarProcess
 from tests.support.simulated_fleet import SimulatedFleet
@@ -98,6 +98,15 @@ def test_the_ranks_of_one_upstream_are_compared():
             upstream.routes["/metrics"] = last
             page = wait_for_lookups(sidecar, TRUTH[name]["prompt_tokens"], 2)
     assert max(map(abs, points_off(causes_of(page), name).values())) < 1
+
+
+def test_an_engine_without_events_and_a_publisher_that_is_followed_twice_are_named(tmp_path):
+    with BindingVllm(vllm_page(queries=0)) as engine, FakeUpstream(vllm_page()) as plain:
+        with FileSidecar(tmp_path, group(engine.web, "a"), group(engine.web, "b"), group(plain, "c")) as sidecar:
+            scrape_when(sidecar, lambda page: len(page.find(MISS_QUERIES)) == 2 and page.find(source="c"))
+            for text in (sidecar.get("/").text, " ".join(run("doctor", sidecar.web).stdout.split())):
+                assert f"Several sources follow the KV events at {engine.publisher.endpoint}" in text
+                assert "This leaves out c." in text
 
 
 def test_what_a_departed_engine_held_is_cleared_on_the_one_that_replaces_it(tmp_path):

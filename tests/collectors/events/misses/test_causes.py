@@ -1,6 +1,9 @@
 """The causes of a simulated fleet's misses, against the true cause of each token."""
 
 import random
+import time
+from collections import deque
+from itertools import count, islice
 
 import pytest
 
@@ -156,6 +159,46 @@ def test_a_page_that_is_ahead_of_its_events_books_nothing_as_new():
     assert missed(fleet.read(second)) == {}
     fleet.followers[second].take(*batches)
     assert missed(fleet.read(second)) == {"other_replica": 1600}
+
+
+def test_events_that_trail_by_many_pages_move_no_share():
+    fleet, late, route = FollowedFleet(2, blocks=400), deque(), at_random(1)
+    for _, prompt, reply in islice(conversations(random.Random(1)), 400):
+        replica = fleet.replicas[route(0) % 2]
+        late.append((replica, replica.serve(prompt, reply), fleet.engines.truth.copy()))
+        if len(late) > 60:
+            sender, batches, truth = late.popleft()
+            fleet.followers[sender].take(*batches)
+        fleet.read(replica)
+    found = causes_of(*(fleet.read(replica) for replica in fleet.replicas))
+    for name in ("hits", "first_seen", "evicted", "other_replica"):
+        assert found[name] / found["queries"] == pytest.approx(truth[name] / truth["queries"], abs=0.02)
+    for sender, batches, _ in late:
+        fleet.followers[sender].take(*batches)
+    assert fleet.causes() == fleet.engines.truth
+
+
+def test_misses_whose_stores_never_come_are_booked_once_the_events_have_moved_on():
+    fleet = FollowedFleet(1)
+    [replica] = fleet.replicas
+    fleet.engines.clock = count(time.time(), 4)
+    replica.counts["queries"] += 5000  # As if these had been aborted.
+    booked = []
+    for number in range(80):
+        fleet.serve(replica, [number] * 160)
+        booked.append(fleet.causes()["first_seen"])
+    assert (booked[0], booked[-1]) == (0, 5000 + 80 * 160)
+
+
+def test_a_cause_that_has_counted_keeps_its_series_when_a_peer_restarts_with_other_prompts():
+    fleet = FollowedFleet(2)
+    first, second = fleet.replicas
+    for replica in (first, second):
+        fleet.serve(replica, PROMPT)
+    first.restart()
+    fleet.read(first)
+    fleet.serve(first, [7] * 64)
+    assert missed(fleet.read(second)) == {"other_replica": 160, "first_seen": 10}
 
 
 def test_a_model_with_a_sliding_window_has_none():
