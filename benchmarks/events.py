@@ -1,4 +1,4 @@
-"""Benchmarks of following KV events, each on a real sidecar with the default flags unless it says otherwise.
+"""Benchmarks of following KV events, all but the last on a real sidecar with the default flags.
 
 python -m benchmarks.events [speed] [sizes] [backlog] [inspection]
 """
@@ -14,8 +14,10 @@ import time
 import msgspec
 
 from benchmarks.support import main, table
+from kvgauge.collectors.events.fleet import Fleet
 from kvgauge.collectors.events.wire import decode_message
 from tests.collectors.events.misses.real_text import paragraphs, tokenizer
+from tests.collectors.events.support import Follower
 from tests.support.events import Publisher, batch, removed, stored, vllm_page
 from tests.support.processes import wait_for
 from tests.support.sidecar import SidecarProcess
@@ -38,11 +40,11 @@ def probe(web, slowest):
 class EventsBench(contextlib.ExitStack):
     """A sidecar that follows some ranks, with the figures of its work."""
 
-    def __init__(self, page, ranks=1, flags=()):
+    def __init__(self, page, ranks=1):
         super().__init__()
         self.upstream = self.enter_context(FakeUpstream(page))
         self.publishers = [self.enter_context(Publisher()) for _ in range(ranks)]
-        flags = [*flags, *(f"--events=main={publisher.endpoint}" for publisher in self.publishers)]
+        flags = [f"--events=main={publisher.endpoint}" for publisher in self.publishers]
         self.sidecar = self.enter_context(SidecarProcess(f"--upstream=main={self.upstream.url}", *flags))
         for publisher in self.publishers:
             publisher.wait_for_subscriber()
@@ -244,27 +246,26 @@ def backlog():
     table(["Ranks", "Peak memory", "Scrapes that read down", "Slowest probe"], rows)
 
 
+def tracking_seconds(messages, inspect_tokens):
+    follower, began = Follower(vllm_page(100_000, queries=0), fleet=Fleet(10**6, inspect_tokens)), time.thread_time()
+    follower.take(*messages)
+    return time.thread_time() - began
+
+
 def inspection():
-    """Tokens in a CPU second. Prompts are 4,000 tokens of real text, behind a stamp that makes all of them miss."""
+    """Tokens in a CPU second, in this process. Prompts are 4,000 tokens of real text, each behind a new stamp."""
     text = [token for paragraph in paragraphs() for token in tokenizer().encode(paragraph)]
     rows, chance = [], random.Random(0)
-    for name, prompts, blocks_a_store in (("A prompt", 2000, 250), ("512 tokens", 2000, 32), ("One block", 200, 1)):
+    for name, prompts, blocks_a_store in (("4,000 tokens", 1000, 250), ("512 tokens", 1000, 32), ("16 tokens", 100, 1)):
         replica, messages = SimulatedFleet().add(100_000), []
         for _ in range(prompts):
             start = chance.randrange(len(text) - 4000)
             prompt = [chance.getrandbits(16) for _ in range(8)] + text[start : start + 3992]
             messages += replica.serve(prompt, chunk_blocks=blocks_a_store)
-        seconds = []
-        for flags in (["--events.inspect-tokens"], []):
-            with EventsBench(vllm_page(100_000, queries=0), flags=flags) as bench:
-                bench.send(messages)
-                bench.catch_up()
-                seconds.append(bench.cpu_seconds)
-        inspecting = seconds[0] - seconds[1]
-        rows.append(
-            [name, *(f"{4000 * prompts / each:,.0f}" for each in (inspecting, *seconds, decoding_seconds(messages)))]
-        )
-    table(["Each batch holds", "Inspecting alone", "All work, with the flag", "Without it", "Decoding only"], rows)
+        with_flag, without = (min(tracking_seconds(messages, flag) for _ in range(3)) for flag in (True, False))
+        seconds = with_flag - without, with_flag, without, decoding_seconds(messages)
+        rows.append([name, *(f"{4000 * prompts / each:,.0f}" for each in seconds)])
+    table(["Each store holds", "Inspecting alone", "Tracking, with the flag", "Without it", "Decoding only"], rows)
 
 
 if __name__ == "__main__":

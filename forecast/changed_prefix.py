@@ -5,15 +5,16 @@ of tokens, taken where the text itself says, so that they stay the same when the
 each is cut to four bits under a secret key, and the window's bits are hashed.
 """
 
-import hashlib
 import os
 import re
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterable, Sequence
 from itertools import compress
 from typing import NamedTuple
 
 from .recent import RecentKeys, RecentMap
 
+TOKEN_BYTES = 8
 _WINDOW = 16
 # A window ends at one token in 8. It never does inside a run of one token, such as the placeholders of an image.
 _ANCHOR = re.compile(rb"[\x00-\x03][\x04-\x0b]")
@@ -26,7 +27,6 @@ _SHORTEST, _COST = 100, 5
 _NEVER = 2**40
 # A store of at least this many tokens may be one chunk of a longer prompt.
 _SHORTEST_CHUNK = 256
-_TABLE_SIZE = 65521
 
 _Hash = int | bytes
 
@@ -51,11 +51,16 @@ class _Scan(NamedTuple):
     digests: bytes = b""  # Those of the last tokens, for the windows that end in the next store.
 
 
+def pack_tokens(tokens: Sequence[int]) -> bytes:
+    """Tokens in the form that ``ChangeFinder`` takes. Raises ``struct.error`` if one does not fit."""
+    return struct.pack(f"<{len(tokens)}q", *tokens)
+
+
 class ChangeFinder:
     """Remembers ``fingerprints`` windows at most, in 4 bytes each, and a bounded number of block hashes."""
 
     def __init__(self, fingerprints: int) -> None:
-        self._digest_of = bytes(byte % 16 for byte in hashlib.shake_128(os.urandom(32)).digest(_TABLE_SIZE))
+        self._key = [bytes(byte % 16 for byte in os.urandom(256)) for _ in range(2)]
         self._windows = RecentKeys(fingerprints)
         # For each block that was stored or built on lately, the tokens up to its end.
         self._ends: RecentMap[_Hash | None, int] = RecentMap(2**15)
@@ -63,22 +68,22 @@ class ChangeFinder:
         self._tips: RecentMap[_Hash, _Scan] = RecentMap(2**14)
 
     def inspect(
-        self, parent: _Hash | None, hashes: list[_Hash], tokens: Sequence[int], old_blocks: int, scope: int
+        self, parent: _Hash | None, hashes: list[_Hash], packed: bytes, old_blocks: int, scope: int
     ) -> Change | None:
         """Take blocks that were stored after ``parent``, the first ``old_blocks`` of which are not new.
 
         Text is compared only with that of the same ``scope``.
         """
-        size = len(tokens) // len(hashes)
+        tokens = len(packed) // TOKEN_BYTES
+        size = tokens // len(hashes)
         start = self._note_positions(parent, hashes, size)
         if tips := self._tips.among(hashes):
             old_blocks = max(old_blocks, 1 + max(map(hashes.index, tips)))
         last_old = hashes[old_blocks - 1] if old_blocks else parent
         scan = None if last_old is None else self._tips.pop(last_old)
         carried = scan.digests if scan and not old_blocks else b""
-        digest_of = self._digest_of
-        digests = carried + bytes([digest_of[token % _TABLE_SIZE] for token in tokens])
-        ends = [anchor.end() for anchor in _ANCHOR.finditer(digests, _WINDOW - 2)]
+        digests = carried + self._digests(packed)
+        ends = list(map(re.Match.end, _ANCHOR.finditer(digests, _WINDOW - 2)))
         fingerprints = [hash(digests[end - _WINDOW : end]) ^ scope for end in ends]
         distinct = set(fingerprints)  # Text that only repeats itself, as a log does, is not known.
         known = set(compress(distinct, self._windows.put(distinct, 1)))
@@ -94,14 +99,19 @@ class ChangeFinder:
             scan = _Scan(_SHORTEST, position, behind=-(size // 2 + _WINDOW))
         elif len(hashes) == 1:
             scan = scan._replace(needed=_NEVER)  # This is generated text, which is no miss.
-        windows = [(end - len(carried), each in known) for end, each in zip(ends, fingerprints, strict=True)]
-        span, after = _advance(scan, windows, first_new, len(tokens))
-        if windows and not after.in_known_text and len(tokens) < _SHORTEST_CHUNK:
+        windows = zip(map((-len(carried)).__add__, ends), map(known.__contains__, fingerprints), strict=True)
+        span, after = _advance(scan, windows, first_new, tokens)
+        if ends and not after.in_known_text and tokens < _SHORTEST_CHUNK:
             after = after._replace(needed=_NEVER)  # The prompt has ended in new text, and its reply comes next.
         self._tips.update([(hashes[-1], after._replace(digests=digests[1 - _WINDOW :]))])
         if span is None:
             return None
         return Change(slice(max(span[0] // size, old_blocks), round(span[1] / size)), scan.position)
+
+    def _digests(self, packed: bytes) -> bytes:
+        """Four bits for each token: the key's entries for its two lowest bytes, combined."""
+        low, high = (packed[place::TOKEN_BYTES].translate(table) for place, table in enumerate(self._key))
+        return (int.from_bytes(low) ^ int.from_bytes(high)).to_bytes(len(low))
 
     def _note_positions(self, parent: _Hash | None, hashes: list[_Hash], size: int) -> int | None:
         """Remember where these blocks lie, and return the tokens before them if that is known."""
@@ -112,7 +122,7 @@ class ChangeFinder:
 
 
 def _advance(
-    scan: _Scan, windows: list[tuple[int, bool]], start: int, stop: int
+    scan: _Scan, windows: Iterable[tuple[int, bool]], start: int, stop: int
 ) -> tuple[tuple[int, int] | None, _Scan]:
     """Go on over the windows that end after ``start``. Returns the span of tokens that counts, and the new scan."""
     needed, in_known_text, last = scan.needed, scan.in_known_text, start - scan.behind
@@ -120,7 +130,7 @@ def _advance(
     for end, is_known in windows:
         if end <= start:
             continue
-        between = max(end - last, 0)
+        between = end - last if end > last else 0
         if not is_known or between > _WIDEST_SPACING:
             needed += _COST * between
         else:
@@ -128,7 +138,7 @@ def _advance(
             needed -= between if in_known_text else _WINDOW
             if needed <= 0:
                 needed, counted = 0, end
-        in_known_text, last = is_known, max(end, last)
+        in_known_text, last = is_known, last + between
     if first is None or counted is None:
         return None, _Scan(needed, scan.position, in_known_text, stop - last)
     # On average, the known text reaches one spacing further on each side than its windows show.

@@ -3,6 +3,7 @@
 They live only while their batch is being applied, and no error from here quotes any of a message.
 """
 
+import struct
 from bisect import bisect_left
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from ....forecast.changed_prefix import ChangeFinder
+from ....forecast.changed_prefix import TOKEN_BYTES, ChangeFinder, pack_tokens
 from ....forecast.sampling import HashSample
 from ..wire import DECODING_ERRORS, MAX_HASHES, Hash, Message, is_array
 from .index import BlockIndex
@@ -26,7 +27,7 @@ class _Tokens(Struct, tag="BlockStored", gc=False):
 
     block_hashes: Annotated[list[Hash], Meta(max_length=MAX_HASHES)] = []
     parent_block_hash: Hash | None = None
-    token_ids: Annotated[list[int | tuple[int, int]], Meta(max_length=2 * MAX_HASHES)] = []
+    token_ids: Annotated[list[int | list[int]], Meta(max_length=2 * MAX_HASHES)] = []
     block_size: int | None = None
     lora_id: int | str | None = None
     medium: str | None = None
@@ -72,16 +73,14 @@ def inspect_batch(
     found = Inspection()
     for store in _chains(message.raw_events):
         yield
-        if store is None:
+        if store is None or (tokens := _packed(store.token_ids)) is None:
             continue
-        tokens: list[Any] = store.token_ids
-        if tuple in set(map(type, tokens)):
-            tokens = [each[0] if isinstance(each, tuple) else each for each in tokens]
-        parent, size = store.parent_block_hash, len(tokens) // len(store.block_hashes)
+        parent, size = store.parent_block_hash, len(store.token_ids) // len(store.block_hashes)
         step = max(_SLICE_TOKENS // size, 1)
         for start in range(0, len(store.block_hashes), step):
             hashes = store.block_hashes[start : start + step]
-            piece, old_blocks = tokens[start * size : (start + step) * size], _old_blocks(index, hashes)
+            piece = tokens[TOKEN_BYTES * start * size : TOKEN_BYTES * (start + step) * size]
+            old_blocks = _old_blocks(index, hashes)
             # One adapter's KV is of no use to another, wherever the text lies.
             if change := finder.inspect(parent, hashes, piece, old_blocks, scope ^ hash(store.lora_id or 0)):
                 repeated = hashes[change.blocks]
@@ -90,6 +89,13 @@ def inspect_batch(
             parent = hashes[-1]
             yield
     return found
+
+
+def _packed(token_ids: list[Any]) -> bytes | None:
+    try:
+        return pack_tokens([first for first, _ in token_ids] if isinstance(token_ids[0], list) else token_ids)
+    except (struct.error, TypeError, ValueError):
+        return None
 
 
 def _chains(raw_events: list[Raw]) -> Iterator[_Tokens | None]:
@@ -119,8 +125,9 @@ def _chains(raw_events: list[Raw]) -> Iterator[_Tokens | None]:
 
 def _old_blocks(index: BlockIndex, hashes: list[Hash]) -> int:
     """How many leading blocks are known to have been cached before."""
-    keys = index.sample.keys(hashes)
+    keys = index.sample.keys(hashes[: index.sample.weight]) or index.sample.keys(hashes)
     if not keys or not index.has_seen(keys[0]):
         return 0
+    keys = index.sample.keys(hashes)
     old = bisect_left(keys, True, key=lambda key: not index.has_seen(key))
     return old if index.sample.weight == 1 else _ALL_BLOCKS.keys(hashes).index(keys[old - 1]) + 1

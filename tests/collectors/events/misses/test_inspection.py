@@ -66,7 +66,7 @@ def test_every_form_of_the_tokens_is_read(edit):
     assert changed_share(served(stamped(40, 5), stamped(40, 8), edit=edit)) == pytest.approx(0.5, abs=0.02)
 
 
-@pytest.mark.parametrize("token_ids", [[], None, "text", [1.5] * 16, [[1, 2, 3]] * 16, [1]])
+@pytest.mark.parametrize("token_ids", [[], None, "text", [1.5] * 16, [[1, 2, 3]] * 16, [1], [2**63] * 2048])
 def test_events_without_usable_tokens_give_no_figure_and_say_so(token_ids):
     page = served(stamped(40, 5), stamped(40, 8), edit=lambda event: event | {"token_ids": token_ids})
     assert (page.find(MISSES, cause="changed_prefix"), page.find(f"{POSITIONS}_count")) == ([], [])

@@ -40,7 +40,7 @@ def test_their_tokens_show_the_stamp_and_its_place():
     pages = play_fleet(inspect_tokens=True)
     errors = points_off(causes_of(*pages), "vllm-0.32.0-fleet")
     assert (errors["other_replica"], errors["evicted"]) == (0, 0)
-    assert abs(errors["changed_prefix"]) < 3  # It depends a little on the key, which is random.
+    assert abs(errors["changed_prefix"]) < 3
     before, in_its_block, everywhere = (
         sum(page.value(f"{POSITIONS}_bucket", le=bound) for page in pages) for bound in ("32.0", "64.0", "+Inf")
     )
