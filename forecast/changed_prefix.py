@@ -64,6 +64,8 @@ class ChangeFinder:
         self._windows = RecentKeys(fingerprints)
         # For each block that was stored or built on lately, the tokens up to its end.
         self._ends: RecentMap[_Hash | None, int] = RecentMap(2**15)
+        # The same for the blocks after which prompts part. They are few, and so are kept far longer.
+        self._forks: RecentMap[_Hash | None, int] = RecentMap(2**13)
         # The blocks that nothing has followed yet. Text that follows one adds to a prompt, and does not change it.
         self._tips: RecentMap[_Hash, _Scan] = RecentMap(2**14)
 
@@ -96,6 +98,8 @@ class ChangeFinder:
         if scan is None:
             # The change is somewhere in the first new block, and no window can be known until well after it.
             position = None if start is None else start + first_new + size // 2
+            if start is not None:
+                self._forks.update([(last_old, start + first_new)])
             scan = _Scan(_SHORTEST, position, behind=-(size // 2 + _WINDOW))
         elif len(hashes) == 1:
             scan = scan._replace(needed=_NEVER)  # This is generated text, which is no miss.
@@ -115,7 +119,7 @@ class ChangeFinder:
 
     def _note_positions(self, parent: _Hash | None, hashes: list[_Hash], size: int) -> int | None:
         """Remember where these blocks lie, and return the tokens before them if that is known."""
-        start = 0 if parent is None else self._ends.get(parent)
+        start = 0 if parent is None else self._ends.get(parent) or self._forks.get(parent)
         if start is not None:
             self._ends.update(zip([parent, *hashes], range(start, start + size * len(hashes) + 1, size), strict=True))
         return start

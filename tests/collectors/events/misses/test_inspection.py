@@ -53,6 +53,17 @@ def test_the_text_behind_a_stamp_is_found_with_its_place(position, bucket, chunk
     assert page.value(f"{POSITIONS}_sum") == pytest.approx(position, abs=16, rel=0.07)
 
 
+def test_the_place_of_a_rare_change_outlasts_much_other_traffic():
+    fleet = FollowedFleet(2, blocks=5000, inspect_tokens=True)
+    quiet, busy = fleet.replicas
+    fleet.serve(quiet, stamped(40, 5))
+    fleet.serve(quiet, stamped(40, 6))
+    for number in range(17):
+        fleet.serve(busy, stamped(40, 5)[:16] + [number] * 70_000, chunk_blocks=5000)
+    fleet.serve(quiet, stamped(40, 7))
+    assert fleet.read(quiet).value(f"{POSITIONS}_count") == 2
+
+
 def as_array(event):
     return [event[name] for name in ("type", "block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id")]
 
