@@ -24,8 +24,7 @@ from tests.support.prometheus import Prometheus
 from tests.support.sidecar import SidecarProcess
 from tests.support.web import request
 
-# 192,000 tokens. With 400 such caches and their evicted blocks, a sample of 1 in 64 just fills the budget.
-BLOCKS = 12_000
+BLOCKS = 12_000  # 192,000 tokens
 SECONDS = 30
 SCRAPE_INTERVAL = 5
 _PROMETHEUS_HEADERS = {"Accept": "application/openmetrics-text;version=1.0.0", "Accept-Encoding": "gzip"}
