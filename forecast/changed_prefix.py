@@ -9,10 +9,9 @@ import os
 import re
 import struct
 from collections.abc import Iterable, Sequence
-from itertools import compress
 from typing import NamedTuple
 
-from .recent import RecentKeys, RecentMap
+from .recent import RecentMap, RoughSet
 
 TOKEN_BYTES = 8
 _WINDOW = 16
@@ -57,11 +56,11 @@ def pack_tokens(tokens: Sequence[int]) -> bytes:
 
 
 class ChangeFinder:
-    """Remembers ``fingerprints`` windows at most, in 4 bytes each, and a bounded number of block hashes."""
+    """Remembers the latest windows in a table of ``table_bytes``, and a bounded number of block hashes."""
 
-    def __init__(self, fingerprints: int) -> None:
+    def __init__(self, table_bytes: int) -> None:
         self._key = [bytes(byte % 16 for byte in os.urandom(256)) for _ in range(2)]
-        self._windows = RecentKeys(fingerprints)
+        self._windows = RoughSet(table_bytes)
         # For each block that was stored or built on lately, the tokens up to its end.
         self._ends: RecentMap[_Hash | None, int] = RecentMap(2**15)
         # The same for the blocks after which prompts part. They are few, and so are kept far longer.
@@ -86,9 +85,8 @@ class ChangeFinder:
         carried = scan.digests if scan and not old_blocks else b""
         digests = carried + self._digests(packed)
         ends = list(map(re.Match.end, _ANCHOR.finditer(digests, _WINDOW - 2)))
-        fingerprints = [hash(digests[end - _WINDOW : end]) ^ scope for end in ends]
-        distinct = set(fingerprints)  # Text that only repeats itself, as a log does, is not known.
-        known = set(compress(distinct, self._windows.put(distinct, 1)))
+        # They are added at once, so text that only repeats itself, as a log does, is not known.
+        known = self._windows.add([hash(digests[end - _WINDOW : end]) ^ scope for end in ends])
 
         if old_blocks == len(hashes):
             if scan:
@@ -103,7 +101,7 @@ class ChangeFinder:
             scan = _Scan(_SHORTEST, position, behind=-(size // 2 + _WINDOW))
         elif len(hashes) == 1:
             scan = scan._replace(needed=_NEVER)  # This is generated text, which is no miss.
-        windows = zip(map((-len(carried)).__add__, ends), map(known.__contains__, fingerprints), strict=True)
+        windows = zip(map((-len(carried)).__add__, ends), known, strict=True)
         span, after = _advance(scan, windows, first_new, tokens)
         if ends and not after.in_known_text and tokens < _SHORTEST_CHUNK:
             after = after._replace(needed=_NEVER)  # The prompt has ended in new text, and its reply comes next.
@@ -131,19 +129,29 @@ def _advance(
     """Go on over the windows that end after ``start``. Returns the span of tokens that counts, and the new scan."""
     needed, in_known_text, last = scan.needed, scan.in_known_text, start - scan.behind
     first = counted = None
+    earlier = 0  # The tokens between the last two windows.
     for end, is_known in windows:
         if end <= start:
             continue
         between = end - last if end > last else 0
         if not is_known or between > _WIDEST_SPACING:
             needed += _COST * between
+            if counted == last:
+                counted += _halfway(between)
         else:
-            first = end if first is None else first
+            if first is None and in_known_text:  # One window alone may seem known by chance.
+                first = last - _WINDOW - _halfway(earlier)
             needed -= between if in_known_text else _WINDOW
             if needed <= 0:
-                needed, counted = 0, end
-        in_known_text, last = is_known, last + between
+                needed, counted = 0, last + between
+        in_known_text, last, earlier = is_known, last + between, between
     if first is None or counted is None:
         return None, _Scan(needed, scan.position, in_known_text, stop - last)
-    # On average, the known text reaches one spacing further on each side than its windows show.
-    return (first - _WINDOW - _SPACING, counted + _SPACING), _Scan(needed, None, in_known_text, stop - last)
+    if counted == last:
+        counted += _halfway(stop - last)
+    return (first, counted), _Scan(needed, None, in_known_text, stop - last)
+
+
+def _halfway(between: int) -> int:
+    """How far known text is taken to reach from a known window, towards the next that is not."""
+    return min(between, _WIDEST_SPACING) // 2

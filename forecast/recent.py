@@ -1,14 +1,17 @@
-"""Two maps of bounded size, which forget what was written longest ago."""
+"""Two maps and a set of bounded size, which forget what was written longest ago."""
 
 import mmap
-from collections.abc import Iterable, Set
+import operator
+import struct
+from collections.abc import Iterable, Sequence, Set
+from itertools import repeat
 from typing import Generic, TypeVar
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
 
-_ENTRY_BYTES, _BUCKET_ENTRIES = 4, 8
-_BUCKET_BYTES = _ENTRY_BYTES * _BUCKET_ENTRIES
+ENTRY_BYTES, _BUCKET_ENTRIES = 4, 8
+_BUCKET_BYTES = ENTRY_BYTES * _BUCKET_ENTRIES
 _VALUES = [bytes([value]) for value in range(256)]
 
 
@@ -53,20 +56,40 @@ class RecentKeys:
         for key in keys:
             start = key % buckets * _BUCKET_BYTES
             at = find((key // buckets & 0xFFFFFF).to_bytes(3), start, start + _BUCKET_BYTES)
-            values.append(0 if at % _ENTRY_BYTES else table[at + 3])
+            values.append(0 if at % ENTRY_BYTES else table[at + 3])
         return values
 
-    def put(self, keys: Iterable[int], value: int) -> list[bool]:
-        """Give all ``keys`` this value, and return whether each had one."""
-        table, buckets, ending, known = self._table, self._buckets, _VALUES[value], []
+    def put(self, keys: Iterable[int], value: int) -> None:
+        """Give all ``keys`` this value."""
+        table, buckets, ending = self._table, self._buckets, _VALUES[value]
         for key in keys:
             start = key % buckets * _BUCKET_BYTES
             tag, bucket = (key // buckets & 0xFFFFFF).to_bytes(3), table[start : start + _BUCKET_BYTES]
             at = bucket.find(tag)
-            if at % _ENTRY_BYTES:
-                known.append(False)
-                table[start : start + _BUCKET_BYTES] = tag + ending + bucket[:-_ENTRY_BYTES]
+            if at % ENTRY_BYTES:
+                table[start : start + _BUCKET_BYTES] = tag + ending + bucket[:-ENTRY_BYTES]
             else:
-                known.append(True)
-                table[start : start + at + _ENTRY_BYTES] = tag + ending + bucket[:at]
-        return known
+                table[start : start + at + ENTRY_BYTES] = tag + ending + bucket[:at]
+
+
+class RoughSet:
+    """A set of well-mixed 64-bit integers, which is faster than ``RecentKeys`` but gives a few wrong answers.
+
+    Each half of a key chooses one of ``size`` bytes, and a byte of the other half is written there. A key is in the
+    set while either is left. So 97% of the last ``size / 16`` keys are kept, and 94% of the last ``size / 8``. Once
+    the table is full, one unknown key in 128 seems known.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._table = mmap.mmap(-1, size | 1, flags=mmap.MAP_PRIVATE)
+
+    def add(self, keys: Sequence[int]) -> list[bool]:
+        """Add ``keys``, and return whether each was in the set before the call."""
+        packed, table = struct.pack(f"{len(keys)}q", *keys), self._table
+        halves = memoryview(packed).cast("I")
+        places = list(map(operator.mod, [*halves[::2], *halves[1::2]], repeat(len(table))))
+        marks = (packed[4::8] + packed[::8]).replace(b"\0", b"\1")  # An unwritten byte is 0.
+        found = list(map(operator.eq, map(operator.getitem, repeat(table), places), marks))
+        for place, mark in zip(places, marks, strict=True):
+            table[place] = mark
+        return list(map(operator.or_, found, found[len(keys) :]))

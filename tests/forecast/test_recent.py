@@ -1,8 +1,10 @@
-"""The two maps of bounded size."""
+"""The two maps and the set of bounded size."""
 
 import random
 
-from kvgauge.forecast.recent import RecentKeys, RecentMap
+import pytest
+
+from kvgauge.forecast.recent import RecentKeys, RecentMap, RoughSet
 
 
 def keys(count, seed):
@@ -21,8 +23,8 @@ def test_a_map_keeps_its_latest_entries_and_forgets_the_oldest():
 
 def test_a_table_gives_each_keys_last_value():
     table, (first, second, unknown) = RecentKeys(1000), keys(3, 0)
-    assert table.put([first, second], 1) == [False, False]
-    assert table.put([second], 255) == [True]
+    table.put([first, second], 1)
+    table.put([second], 255)
     assert table.get([first, second, unknown]) == [1, 255, 0]
 
 
@@ -39,4 +41,21 @@ def test_a_key_that_is_written_again_stays():
     table.put([kept], 1)
     for seed in range(1, 100):
         table.put(keys(2**7, seed), 2)
-        assert table.put([kept], 1) == [True]
+        assert table.get([kept]) == [1]
+        table.put([kept], 1)
+
+
+def test_a_set_knows_only_the_keys_of_earlier_calls():
+    rough, (first, second, third) = RoughSet(2**16), keys(3, 0)
+    assert rough.add([]) == []
+    assert rough.add([first, second, second]) == [False, False, False]
+    assert rough.add([second, third, first]) == [True, False, True]
+
+
+@pytest.mark.parametrize(("latest", "share"), [(2**12, 0.96), (2**13, 0.93)])
+def test_a_full_set_keeps_its_latest_keys_and_mistakes_few_others(latest, share):
+    rough, written = RoughSet(2**16), keys(2**18, 0)
+    rough.add(written)
+    known = rough.add(written[-latest:] + keys(2**14, 1))
+    assert sum(known[:latest]) > share * latest
+    assert sum(known[latest:]) < 0.01 * 2**14

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ....forecast.changed_prefix import ChangeFinder
-from ....forecast.recent import RecentKeys
+from ....forecast.recent import ENTRY_BYTES, RecentKeys
 from .group import GroupKey, ReplicaGroup
 
 if TYPE_CHECKING:
     from .member import Member
 
-# For each block that may be tracked, the tables of losses and of fingerprints have this many entries.
+# For each block that may be tracked, the table of losses has this many entries. The fingerprints take as much memory.
 _ENTRIES_A_BLOCK = 4
 _FEWEST_ENTRIES = 2**18
 
@@ -20,7 +20,7 @@ class Comparison:
 
     def __init__(self, max_blocks: int, inspect_tokens: bool) -> None:
         entries = max(_ENTRIES_A_BLOCK * max_blocks, _FEWEST_ENTRIES)
-        self.change_finder = ChangeFinder(entries) if inspect_tokens else None
+        self.change_finder = ChangeFinder(ENTRY_BYTES * entries) if inspect_tokens else None
         self.outdated: set[Member] = set()  # Those whose blocks the indexes have yet to take or to give up.
         self._losses = RecentKeys(entries)
         self._groups: dict[GroupKey, ReplicaGroup] = {}

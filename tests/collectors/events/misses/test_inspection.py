@@ -1,12 +1,14 @@
 """``--events.inspect-tokens``: finding prompts that change early, without false alarms and without keeping a token."""
 
 import gc
+import itertools
 import random
 
 import msgspec
 import pytest
 
 from kvgauge.collectors.events.misses import inspection
+from kvgauge.forecast.changed_prefix import ChangeFinder, pack_tokens
 from tests.collectors.events.misses.real_text import FOOTER, RealTraffic
 from tests.collectors.events.misses.support import MISSES, POSITIONS, FollowedFleet, at_random, causes_of
 from tests.collectors.support import warnings_of
@@ -96,6 +98,19 @@ def test_the_same_text_under_another_adapter_is_new():
 @pytest.mark.parametrize("repeated", [[7] * 4000, text(25, "a line of a log") * 160], ids=["an image", "a log"])
 def test_text_that_only_repeats_itself_is_new(repeated):
     assert changed_share(served(text(100, "first") + repeated, chunk_blocks=1000)) == 0
+
+
+def test_a_full_table_of_fingerprints_raises_no_alarm_and_finds_a_stamp():
+    finder, hashes = ChangeFinder(2**18), itertools.count()
+
+    def inspect(prompt):
+        return finder.inspect(None, list(itertools.islice(hashes, len(prompt) // 16)), pack_tokens(prompt), 0, 0)
+
+    assert [inspect(text(8000, number)) for number in range(400)] == [None] * 400
+    for number in range(20):
+        document = text(4000, f"document {number}")
+        inspect(document)
+        assert inspect(text(320, f"new {number}") + document).blocks.start == pytest.approx(20, abs=2)
 
 
 def test_made_up_chats_raise_no_alarm():
