@@ -31,12 +31,12 @@ class _TargetGroup(msgspec.Struct, forbid_unknown_fields=True):
     labels: dict[str, Any] | None = None
 
 
-class _TextLoader(yaml.SafeLoader):
+class _LabelLoader(yaml.SafeLoader):
     """Reads labels as Prometheus does. YAML's own types would make 8 of 010, and 750 of 12:30."""
 
 
 for _type in ("bool", "int", "float", "timestamp", "binary", "value"):
-    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_type}", lambda _, node: node.value)
+    _LabelLoader.add_constructor(f"tag:yaml.org,2002:{_type}", lambda _, node: node.value)
 
 
 class FileDiscovery(Discovery):
@@ -89,7 +89,7 @@ def _load(text: str, is_json: bool) -> object:
     try:
         if is_json:
             return msgspec.json.decode(text)
-        return yaml.load(text, _TextLoader)
+        return yaml.load(text, _LabelLoader)
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(f"it is not whole, valid JSON ({error})") from None
     except yaml.MarkedYAMLError as error:

@@ -17,7 +17,7 @@ if __name__ == "__main__":
     import atheris
 
 with atheris.instrument_imports(include=["kvgauge"]) if __name__ == "__main__" else contextlib.nullcontext():
-    from kvgauge.collectors.events.replica import Replica
+    from kvgauge.collectors.events.fleet import Fleet
     from kvgauge.collectors.events.wire import MalformedError, decode_message
     from kvgauge.collectors.metrics.render import render
     from kvgauge.collectors.metrics.samples import COLLECTORS
@@ -66,7 +66,7 @@ def page(data):
 
 def events(data):
     """The batch twice, so that it also meets what it stored and removed itself."""
-    replica, history = Replica(max_blocks=64), PageHistory("main")
+    replica, history = Fleet(max_blocks=64, inspect_tokens=True).add("main"), PageHistory("main")
     replica.connected = True
     for sequence, idle in enumerate(IDLE_VLLM):
         history.sources(idle, {}, 1.0, replica.join)
