@@ -55,6 +55,9 @@ def _play(steps: Sequence[RecordedStep], replicas: Sequence[RecordedReplica], pa
     """Play as fast as the sidecar follows. Three sockets keep no common order, so each waits for the one before."""
     sent, last_sender = 0, None
 
+    def has_read_first_pages() -> bool:
+        return len(_values(_get(page, "/metrics"), "kvcache_prefix_query_tokens_total")) == len(replicas)
+
     def has_caught_up() -> bool:
         return _total(_get(page, "/metrics"), "kvgauge_event_batches_total") == sent
 
@@ -63,6 +66,8 @@ def _play(steps: Sequence[RecordedStep], replicas: Sequence[RecordedReplica], pa
         return _total(text, "kvcache_miss_query_tokens_total") == _total(text, "kvcache_prefix_query_tokens_total")
 
     _wait("subscribe to the replicas", lambda: all(replica.has_subscriber() for replica in replicas))
+    # Lookups from before the first page that the sidecar reads would have no cause.
+    _wait("read the replicas' pages", has_read_first_pages)
     for step in steps:
         replica = replicas[step.replica]
         if isinstance(step.content, str):
@@ -76,8 +81,12 @@ def _play(steps: Sequence[RecordedStep], replicas: Sequence[RecordedReplica], pa
     _wait("count every lookup", has_counted_all)
 
 
+def _values(metrics: str, name: str) -> list[float]:
+    return [float(value) for value in re.findall(rf"^{name}{{.*}} (\S+)$", metrics, re.MULTILINE)]
+
+
 def _total(metrics: str, name: str) -> float:
-    return sum(map(float, re.findall(rf"^{name}{{.*}} (\S+)$", metrics, re.MULTILINE)))
+    return sum(_values(metrics, name))
 
 
 def _wait(task: str, is_done: Callable[[], bool]) -> None:

@@ -1,15 +1,19 @@
 """``kvgauge demo``."""
 
+import contextlib
 import os
 import re
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
 
 from kvgauge.cli import main
+from kvgauge.cli.demo import fleet
+from kvgauge.cli.demo.sidecar import local_sidecar
 from tests.support.processes import Process, closed_port
 from tests.support.sidecar import SidecarProcess
 from tests.support.tools import KVGAUGE, run
@@ -102,6 +106,33 @@ def test_the_fleets_sidecar_stays_up_until_it_is_interrupted():
         assert demo.process.wait(30) == 0
     with pytest.raises(ConnectionError):
         request("GET", address)
+
+
+def test_the_fleet_waits_for_a_sidecar_that_is_slow_to_read_its_first_pages(monkeypatch, capsys):
+    class LateReplica(fleet.RecordedReplica):
+        """Its first two answers have no metrics."""
+
+        reads = 0
+
+        @property
+        def page(self):
+            self.reads += 1
+            return self._page if self.reads > 2 else ""
+
+        @page.setter
+        def page(self, text):
+            self._page = text
+
+    monkeypatch.setattr(fleet, "RecordedReplica", LateReplica)
+    fleet.run_fleet("demo", stay=None)
+    assert "57.4% of the 127,782 prompt tokens tracked missed" in " ".join(capsys.readouterr().out.split())
+
+
+def test_demos_that_start_together_each_have_their_own_sidecar():
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
+        started = list(pool.map(lambda name: stack.enter_context(local_sidecar(f"--push.expect={name}")), "ab"))
+        for name, (page, _) in zip("ab", started, strict=True):
+            assert set(Scrape(request("GET", f"{page}/metrics").text).by("source", "kvcache_source_up")) == {name}
 
 
 def test_the_fleet_refuses_the_flags_of_the_chat():
