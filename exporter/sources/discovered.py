@@ -12,7 +12,7 @@ from ..discovery.listing import ListedEngine
 from ..settings import UpstreamSettings
 from .clock import UpstreamClock
 from .discovered_feed import DiscoveredFeed
-from .event_hub import EventHub
+from .events.event_hub import EventHub
 from .fetch import UpstreamClient
 from .target import Target
 

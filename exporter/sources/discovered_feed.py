@@ -5,9 +5,9 @@ from ...collectors.events.wire import MAX_RANK
 from ...collectors.publishers import BIND_FIX, NAME_THE_PORT, NoPublisherError, PublisherPorts
 from ...reports.types import Reason
 from ..discovery.listing import ListedEngine
-from .endpoints import Endpoints, for_rank
-from .event_feed import EventFeed, explain_absence
-from .event_hub import EventHub
+from .events.endpoints import Endpoints, for_rank
+from .events.event_feed import EventFeed, explain_absence
+from .events.event_hub import EventHub
 from .extras import ExtraAnswer
 
 # A fleet whose event ports are closed should not get ten attempts a second on each.

@@ -30,7 +30,7 @@ from .fetch import (
 from .single_flight import SingleFlight
 
 if TYPE_CHECKING:
-    from .event_feed import EventFeed
+    from .events.event_feed import EventFeed
 
 EXTRA_WAIT = 0.5
 _TOO_SLOW = "the scrape's deadline came first; give kvgauge more CPU, or use discovery, which reads in the background"

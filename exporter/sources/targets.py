@@ -11,15 +11,15 @@ from ...collectors.metrics.samples import Collector, Sample
 from ...collectors.snapshot import Source
 from ..settings import Settings
 from .clock import UpstreamClock
-from .endpoints import Endpoints
+from .events.endpoints import Endpoints
 from .fetch import UpstreamClient, open_session
 from .pushed import PushedReports
 
 # The adapters, the tracker, ZeroMQ and discovery are imported when first used, since few sidecars need them all.
 if TYPE_CHECKING:
     from .discovered_set import DiscoveredSet
-    from .event_feed import EventFeed
-    from .event_hub import EventHub
+    from .events.event_feed import EventFeed
+    from .events.event_hub import EventHub
     from .target import Target
 
 # The share of the scraper's timeout that is kept back for rendering and sending our own page.
@@ -82,7 +82,7 @@ class TargetSet:
         return [warning for part in (self._discovered, self._hub) if part for warning in part.warnings()]
 
     def _events(self) -> "EventHub":
-        from .event_hub import EventHub
+        from .events.event_hub import EventHub
 
         if self._hub is None:
             settings = self._settings
@@ -108,7 +108,7 @@ class TargetSet:
             raise ValueError(f"give {name} one --events.replay for each of its event endpoints, or none")
         if not live:
             return None
-        from .event_feed import EventFeed
+        from .events.event_feed import EventFeed
 
         ranks = [Endpoints(each, replays[rank] if replays else None, bind) for rank, (each, bind) in enumerate(live)]
         return EventFeed(name, self._events(), ranks)

@@ -7,10 +7,10 @@ import time
 import pytest
 
 from kvgauge.collectors.events.run import PublisherRun
-from kvgauge.exporter.sources import subscriber, turns
-from kvgauge.exporter.sources.endpoints import Endpoints
-from kvgauge.exporter.sources.event_feed import EventFeed
-from kvgauge.exporter.sources.event_hub import EventHub
+from kvgauge.exporter.sources.events import subscriber, turns
+from kvgauge.exporter.sources.events.endpoints import Endpoints
+from kvgauge.exporter.sources.events.event_feed import EventFeed
+from kvgauge.exporter.sources.events.event_hub import EventHub
 from tests.support.events import Publisher, batch, stored
 
 

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Coroutine, Iterator
 from typing import Any
 
-from ...collectors.events.fleet import Fleet
-from ...collectors.events.replica import Replica
-from ...common.log_throttle import LogThrottle
+from ....collectors.events.fleet import Fleet
+from ....collectors.events.replica import Replica
+from ....common.log_throttle import LogThrottle
 from .endpoints import Endpoints
 from .subscriber import Subscriber
 from .turns import Turns

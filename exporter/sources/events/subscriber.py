@@ -10,10 +10,10 @@ from collections.abc import AsyncGenerator, Callable
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from ...collectors.events.replica import Replica
-from ...collectors.events.run import PublisherRun
-from ...collectors.events.wire import END_OF_REPLAY, MalformedError, Message, decode_message
-from ...common.log_throttle import LogThrottle
+from ....collectors.events.replica import Replica
+from ....collectors.events.run import PublisherRun
+from ....collectors.events.wire import END_OF_REPLAY, MalformedError, Message, decode_message
+from ....common.log_throttle import LogThrottle
 from .endpoints import Endpoints
 from .inbox import Inbox, open_socket
 from .turns import HANDOVER, Turns

@@ -4,11 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ...collectors.adapter import EVENTS_FIX, Reading
-from ...collectors.events.replica import Replica
-from ...collectors.events.wire import MAX_RANK
-from ...collectors.metrics.samples import Sample
-from ...collectors.metrics.table import (
+from ....collectors.adapter import EVENTS_FIX, Reading
+from ....collectors.events.replica import Replica
+from ....collectors.events.wire import MAX_RANK
+from ....collectors.metrics.samples import Sample
+from ....collectors.metrics.table import (
     EVENT_BATCHES,
     EVENT_BLOCKS,
     EVENT_GAPS,
@@ -16,8 +16,8 @@ from ...collectors.metrics.table import (
     EVENT_SAMPLE,
     EVENTS_MALFORMED,
 )
-from ...collectors.rows import NO_LABELS, Labels, Metric
-from ...reports.types import Reason
+from ....collectors.rows import NO_LABELS, Labels, Metric
+from ....reports.types import Reason
 from .endpoints import Endpoints
 from .event_hub import EventHub
 from .subscriber import Subscriber

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import zmq
 
-from ...collectors.events.wire import MAX_MESSAGE_BYTES
+from ....collectors.events.wire import MAX_MESSAGE_BYTES
 
 # ZeroMQ can limit a queue only by its number of messages, so ours is as short as can be. A backlog waits in the
 # kernel's buffer, which is limited in bytes, and then at the publisher, which keeps those batches for replay anyway.
