@@ -21,26 +21,33 @@ _STARTED = re.compile(r"serves metrics on ([\d.:]+) and takes reports on ([\d.:]
 @contextlib.contextmanager
 def local_sidecar(*flags: str) -> Iterator[tuple[str, str]]:
     """The web and push URLs of a sidecar with these further flags. It takes the usual ports where they are free."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("KVGAUGE_")}
     # A port that is free now may be taken before the sidecar has started.
     for web, push in ((_if_free(_WEB_PORT), _if_free(_PUSH_PORT)), (_ANY_PORT, _ANY_PORT)):
-        command = [sys.executable, "-m", "kvgauge.cli", "serve", *flags]
-        command += ["--web.listen-address", f"127.0.0.1:{web}", "--push.listen-address", f"127.0.0.1:{push}"]
-        # In a session of its own, Ctrl-C does not end it before the final reports are in.
-        with (
-            tempfile.NamedTemporaryFile() as log,
-            subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True) as process,
-        ):
-            try:
-                while process.poll() is None:
-                    if started := _STARTED.search(Path(log.name).read_text()):
-                        yield f"http://{started[1]}", f"http://{started[2]}"
-                        return
-                    time.sleep(0.05)
-                failure = Path(log.name).read_text()
-            finally:
-                process.terminate()
-    raise click.ClickException(f"the demo's sidecar did not start:\n{failure}")
+        listeners = ["--web.listen-address", f"127.0.0.1:{web}", "--push.listen-address", f"127.0.0.1:{push}"]
+        with _serve(*flags, *listeners) as log:
+            if started := _STARTED.search(log):
+                yield f"http://{started[1]}", f"http://{started[2]}"
+                return
+    raise click.ClickException(f"the demo's sidecar did not start:\n{log}")
+
+
+@contextlib.contextmanager
+def _serve(*flags: str) -> Iterator[str]:
+    """Run ``kvgauge serve``, and give its log once it has either started or exited."""
+    command = [sys.executable, "-m", "kvgauge.cli", "serve", *flags]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("KVGAUGE_")}
+    # In a session of its own, Ctrl-C does not end it before the final reports are in.
+    with (
+        tempfile.NamedTemporaryFile() as output,
+        subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True) as process,
+    ):
+        log = Path(output.name)
+        try:
+            while process.poll() is None and not _STARTED.search(log.read_text()):
+                time.sleep(0.05)
+            yield log.read_text()
+        finally:
+            process.terminate()
 
 
 def _if_free(port: int) -> int:
