@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreT
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
-from tests.models.settings import DEPTHS, HEAD_DIM, OVERRIDES, SIZES, VOCABULARY
+from tests.models.settings import DEPTHS, HEAD_DIM, HEADS, OVERRIDES, POSITIONS, SIZES, VALUES, VOCABULARY
 
 TYPES: dict[str, list[str]] = {
     "causal": sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
@@ -23,7 +23,6 @@ TYPES: dict[str, list[str]] = {
 
 _AUTO_CLASSES = {"causal": AutoModelForCausalLM, "image-text": AutoModelForImageTextToText}
 _SPECIAL_TOKEN = re.compile(r".*_(token_id|token_index|start_id|end_id|newline_id|patch_id|res_id|loc_id|mask_id)")
-_FIXED_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
 
 
 def build_tiny(task, model_type, dtype=torch.float32):
@@ -40,7 +39,7 @@ def build_tiny(task, model_type, dtype=torch.float32):
 
 def tiny_config(model_type):
     """Return the configuration that build_tiny uses for a type."""
-    return _shrink(CONFIG_MAPPING[model_type], None, {}, {})
+    return _shrink(CONFIG_MAPPING[model_type], None, {}, {"image_token_id": VOCABULARY - 1})
 
 
 def _shrink(config_class, default, overrides, tokens):
@@ -48,36 +47,38 @@ def _shrink(config_class, default, overrides, tokens):
     overrides = copy.deepcopy(OVERRIDES.get(config_class.model_type, {}) | overrides)
     declared = {field.name: field.default for field in dataclasses.fields(config_class)}
     plain = _default_values(config_class)
-    values = vars(default) if default else plain
+    values = declared | (vars(default) if default else plain)
     settings = {}
-    for name, declared_value in declared.items():
-        value = values.get(name, declared_value)
+    for name in declared:
+        value = values[name]
         if name in config_class.sub_configs:
-            nested = overrides.pop(name, None)
-            if isinstance(value, PreTrainedConfig) or nested is not None:
-                kind = (nested or {}).pop("model_type", None)
-                nested_class = (
-                    CONFIG_MAPPING[kind] if kind else type(value) if value else config_class.sub_configs[name]
-                )
-                settings[name] = _shrink(nested_class, None if kind else value, nested or {}, tokens)
-        elif name in _FIXED_TOKENS:
-            settings[name] = _FIXED_TOKENS[name]
+            if value or name in overrides:
+                nested = overrides.pop(name, {})
+                if "model_type" in nested:
+                    settings[name] = _shrink(CONFIG_MAPPING[nested.pop("model_type")], None, nested, tokens)
+                else:
+                    settings[name] = _shrink(
+                        type(value) if value else config_class.sub_configs[name], value, nested, tokens
+                    )
+        elif name in VALUES:
+            settings[name] = copy.deepcopy(VALUES[name])
         elif _SPECIAL_TOKEN.fullmatch(name):
-            if isinstance(value, int) and not 0 <= value < 10:
-                settings[name] = tokens.setdefault(value, VOCABULARY - 1 - len(tokens))
+            if value is not None or name.startswith(("image", "video", "audio")):
+                settings[name] = tokens.setdefault(name.replace("_index", "_id"), VOCABULARY - 1 - len(tokens))
         elif name in SIZES:
             # A field declared without a default is left to be derived from the others.
-            if isinstance(value, int) and value > 0 and (declared_value is not None or value != plain.get(name)):
-                settings[name] = SIZES[name]
+            if isinstance(value, int) and value > 0 and (declared[name] is not None or value != plain.get(name)):
+                settings[name] = min(value, SIZES[name]) if name.endswith("heads") else SIZES[name]
         elif name == "rope_parameters" and value:
-            settings[name] = _shrink_rope(value)
-        elif name == "is_decoder":
-            settings[name] = True
+            settings[name] = _shrink_rope(value) | overrides.pop(name, {})
         elif isinstance(value, bool | str) and value != plain.get(name):
             settings[name] = value
-    depth_field = next((name for name in DEPTHS if name in declared and isinstance(values.get(name), int)), None)
+    if "kv_lora_rank" in declared:
+        # Latent attention expands its keys for every head.
+        settings["num_key_value_heads"] = HEADS
+    depth_field = next((name for name in DEPTHS if name in declared and isinstance(values[name], int)), None)
     if depth_field and depth_field not in overrides:
-        settings |= _shrink_layers(depth_field, {name: values.get(name) for name in declared})
+        settings |= _shrink_layers(depth_field, {name: values[name] for name in declared})
     return config_class(**settings | overrides)
 
 
@@ -106,6 +107,10 @@ def _shrink_layers(depth_field, values):
 
 def _shrink_rope(rope):
     rope = {name: _shrink_rope(value) if isinstance(value, dict) else value for name, value in rope.items()}
+    if "original_max_position_embeddings" in rope:
+        rope["original_max_position_embeddings"] = max(1, int(POSITIONS / rope.get("factor", 1)))
+    if "max_position_embeddings" in rope:
+        rope["max_position_embeddings"] = POSITIONS
     if "mrope_section" in rope:
         pairs = int(HEAD_DIM * rope.get("partial_rotary_factor", 1)) // 2
         rope["mrope_section"] = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
