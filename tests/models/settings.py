@@ -49,7 +49,9 @@ SIZES = {
     **_each(CHUNK, "attention_chunk_size floor_scale"),
     # These shape the indexers that choose which tokens a sparse layer attends to.
     **_each(HEAD_DIM, "index_head_dim indexer_head_dim index_topk indexer_budget"),
-    **_each(HEADS, "index_n_heads index_num_heads indexer_n_heads index_block_size index_topk_blocks index_kpool"),
+    **_each(4, "index_block_size index_topk_blocks index_kpool"),
+    # With fewer heads many rectified scores are zero, and the choice among them is arbitrary.
+    **_each(16, "index_n_heads indexer_n_heads"),
     # These shape mixtures of experts.
     **_each(4, "num_experts num_local_experts n_routed_experts moe_num_experts"),
     **_each(2, "num_experts_per_tok num_experts_per_token moe_k moe_topk zero_expert_num o_groups"),
@@ -62,10 +64,13 @@ SIZES = {
     **_each(4, "linear_num_value_heads linear_num_heads"),
     **_each(2 * WIDTH, "mamba_d_ssm"),
     # These shape the towers for images and sound, and their tokenizers.
-    **_each(16, "image_size num_position_embeddings position_embedding_size"),
+    **_each(16, "image_size num_position_embeddings position_embedding_size num_patches mm_posemb_size"),
+    **_each(32, "max_image_size max_img_size min_image_size subpatch_hidden_size patch_position_embedding_size"),
+    **_each(WIDTH, "mm_embed_dim output_proj_dims"),
     **_each(4, "patch_size mm_tokens_per_image num_query_tokens resampler_n_latents"),
     **_each(32, "base_channels latent_channels codebook_size num_embeddings nemo_conv_channels ext_pw_out_channel"),
-    **_each(32, "depthwise_separable_out_channel post_conv_mid_channels"),
+    **_each(32, "depthwise_separable_out_channel post_conv_mid_channels mel_vocab_size"),
+    **_each(4, "num_filters"),
     **_each(WIDTH, "codebook_dim post_conv_in_channels post_conv_out_channels image_token_embed_dim"),
     **_each(1, "num_res_blocks resampler_depth num_global_layers conf_num_hidden_layers"),
     **_each(2, "encoder_layers decoder_layers num_encoder_layers num_decoder_layers"),
@@ -78,6 +83,7 @@ VALUES = {
     "eos_token_id": 2,
     "decoder_start_token_id": 1,
     "is_decoder": True,
+    "use_cache": True,
     "logit_scale": 0.5,
     "image_grid_pinpoints": [[16, 32], [32, 16], [32, 32]],
     "deepstack_visual_indexes": [0],
@@ -107,7 +113,8 @@ _EXPERTS = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 _ASSISTANT = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "num_kv_shared_layers": 6}
 _SLIDING_LATENT = {"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 32, "kv_lora_rank": 48}
 _SLIDING_LATENT |= {"head_dim": 32, "qk_nope_head_dim": 24, "v_head_dim": HEAD_DIM}
-_QWEN4_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": HEAD_DIM, "indexer_budget": 16}
+_QWEN4_INDEXER = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": HEAD_DIM, "indexer_budget": 16}
+_STAND_IN = {"model_type": "siglip_vision_model", "model_args": {"embed_dim": WIDTH}}
 
 # What the rules above cannot work out. A key names types of configuration, whether they stand alone or are nested in
 # another. A dictionary given for a nested configuration, or for rope_parameters, adds to what the rules made.
@@ -139,8 +146,9 @@ _OVERRIDES = {
     "recurrent_gemma": {"num_hidden_layers": 3},
     "step3p5": _layers(_FULL, _SLIDING, _SLIDING, _FULL) | {"sliding_window": WINDOW},
     # These defaults are incomplete.
+    "blt": {"num_hidden_layers": 2},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
-    "deepseek_v2 dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "deepseek_ocr2_text deepseek_v2 dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "diffusion_gemma_text": _EXPERTS | {"global_head_dim": 32},
     "gemma4_assistant": {"text_config": {"model_type": "gemma4_text"} | _ASSISTANT},
     "hunyuan_v1_dense hunyuan_v1_moe hunyuan_vl_text ministral": {"head_dim": HEAD_DIM},
@@ -153,20 +161,23 @@ _OVERRIDES = {
         "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
         "index_topk": 4,
     },
-    "doge": {"keep_window_size": 16},
-    "dots3_note_text": {"head_dim": 24} | {f"swa_{name}": size for name, size in _SLIDING_LATENT.items()},
+    "dots3_note_text": {"head_dim": 24, "sliding_window": WINDOW}
+    | {f"swa_{name}": size for name, size in _SLIDING_LATENT.items()},
     "ernie4_5_vl_moe_text": _mrope(3, 3, 2) | {"moe_intermediate_size": [32, 16]},
     "glm4v_text glm4v_moe_text": _mrope(2, 1, 1, partial_rotary_factor=0.5),
     "glm_ocr_text hunyuan_vl_text paddleocr_vl_text qwen2_vl_text qwen2_5_vl_text qwen2_5_omni_text": _mrope(2, 3, 3),
     "qwen3_vl_text qwen3_vl_moe_text qwen3_omni_moe_text": _mrope(4, 2, 2),
     "qwen3_5_text qwen3_5_moe_text": _mrope(2, 1, 1, partial_rotary_factor=0.5),
     "hy_v4_vl_text": _mrope(2, 1, 1),
+    "hrm_text": {"embedding_scale": 8.0},
     "inkling_text": {"logits_mup_width_multiplier": 2.0},
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"head_dim": 24},
     "mistral4 mistral_large4_text": {"qk_nope_head_dim": 8},
     "modernbert-decoder": {"local_attention": 2 * WINDOW},
+    # Moshi's window spans all its positions, and its mask does not apply a shorter one.
+    "moshi": {"sliding_window": POSITIONS},
     "reformer": {
         "axial_pos_embds_dim": [16, 48],
         "axial_pos_shape": [32, 32],
@@ -176,14 +187,21 @@ _OVERRIDES = {
     "xlstm": {"hidden_size": 128},
     "zaya": {"num_experts_per_tok": 1},
     # These fit a tower for images or sound to its language model.
+    "apertus1p5": {"image_token_offset": 128, "audio_token_offset": 160, "text_config": {"vocab_size": 192}},
     "florence_vision": {"embed_dim": [16] * 4, "num_heads": [2] * 4, "num_groups": [2] * 4, "depths": [1] * 4},
     "gemma4 gemma4_unified": {"vision_config": {}, "text_config": {"use_bidirectional_attention": "vision"}},
     "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "spatial_target_layers": [1], "downsample_rate": "1/2"},
-    "inkling_vision": {"num_hidden_layers": 2},
+    "inkling_vision": {"num_hidden_layers": 4},
+    "internvl_vision qianfan_ocr_vision": {"image_size": [16, 16], "patch_size": [4, 4]},
+    "llama4_vision_model": {"intermediate_size": 4 * WIDTH},
     "mllama_vision_model": {"intermediate_layers_indices": [0], "vision_output_dim": 2 * WIDTH},
     "molmo2_adapter molmo3_adapter": {"vision_feature_layer": [1, 0]},
     "muse_spark_audio": {"num_hidden_layers": 4, "hidden_sizes": [16] * 4, "depths": [1] * 4},
+    "vipllava": {"vision_feature_layer": [-2, -1]},
     "radio": {"video_temporal_patch_size": 2},
+    # These towers come from timm, which the tests do without. A stand-in lets the types run on text, and
+    # tiny_config gives one to Gemma 3n too.
+    "fast_vlm perception_lm": {"vision_config": _STAND_IN},
 }
 
 OVERRIDES = {}
@@ -192,4 +210,8 @@ for _names, _settings in _OVERRIDES.items():
         OVERRIDES[_name] = OVERRIDES.get(_name, {}) | _settings
 
 # The types that build_tiny cannot build, each with its cause.
-UNBUILDABLE = {}
+UNBUILDABLE = {
+    "evolla": "The auto class lists the type, but does not recognize its configuration.",
+    "musicgen": "The auto class passes the composite configuration to a model that takes only the decoder's.",
+    "musicgen_melody": "The auto class passes the composite configuration to a model that takes only the decoder's.",
+}

@@ -39,7 +39,12 @@ def build_tiny(task, model_type, dtype=torch.float32):
 
 def tiny_config(model_type):
     """Return the configuration that build_tiny uses for a type."""
-    return _shrink(CONFIG_MAPPING[model_type], None, {}, {"image_token_id": VOCABULARY - 1})
+    config = _shrink(CONFIG_MAPPING[model_type], None, {}, {"image_token_id": VOCABULARY - 1})
+    if model_type == "gemma3n":
+        # The field's type admits only a tower from timm, so the stand-in goes straight into the attributes.
+        needed = {name: getattr(config.vision_config, name) for name in ("vocab_offset", "vocab_size", "rms_norm_eps")}
+        vars(config)["vision_config"] = _shrink(CONFIG_MAPPING["siglip_vision_model"], None, needed, {})
+    return config
 
 
 def _shrink(config_class, default, overrides, tokens):
@@ -65,13 +70,14 @@ def _shrink(config_class, default, overrides, tokens):
         elif _SPECIAL_TOKEN.fullmatch(name):
             if value is not None or name.startswith(("image", "video", "audio")):
                 settings[name] = tokens.setdefault(name.replace("_index", "_id"), VOCABULARY - 1 - len(tokens))
-        elif name in SIZES:
+        elif name in SIZES and value is not None:
             # A field declared without a default is left to be derived from the others.
             if isinstance(value, int) and value > 0 and (declared[name] is not None or value != plain.get(name)):
                 settings[name] = min(value, SIZES[name]) if name.endswith("heads") else SIZES[name]
         elif name == "rope_parameters" and value:
             settings[name] = _shrink_rope(value) | overrides.pop(name, {})
-        elif isinstance(value, bool | str) and value != plain.get(name):
+        elif default and isinstance(value, bool | str | None) and value != plain.get(name):
+            # The parent chose this switch for its nested configuration.
             settings[name] = value
     if "kv_lora_rank" in declared:
         # Latent attention expands its keys for every head.
