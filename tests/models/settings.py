@@ -197,7 +197,7 @@ _OVERRIDES = {
     "mllama_vision_model": {"intermediate_layers_indices": [0], "vision_output_dim": 2 * WIDTH},
     "molmo2_adapter molmo3_adapter": {"vision_feature_layer": [1, 0]},
     "muse_spark_audio": {"num_hidden_layers": 4, "hidden_sizes": [16] * 4, "depths": [1] * 4},
-    "vipllava": {"vision_feature_layer": [-2, -1]},
+    "vipllava": {"vision_feature_layer": [-2, -1], "vision_feature_layers": [-2, -1]},
     "radio": {"video_temporal_patch_size": 2},
     # These towers come from timm, which the tests do without. A stand-in lets the types run on text, and
     # tiny_config gives one to Gemma 3n too.
