@@ -6,7 +6,7 @@ DEMO_READY := $(VENV)/.installed-demo
 SIDECAR_READY := $(VENV)/.installed-sidecar
 PACKAGES := $(patsubst %/py.typed,-p kvgauge.%,$(wildcard */py.typed))
 
-.PHONY: demo demo-fleet test test-live lint bench bench-engine generate install
+.PHONY: demo demo-fleet test test-models test-live lint bench bench-engine generate install
 
 demo: $(DEMO_READY)
 	$(BIN)/kvgauge demo $(ARGS)
@@ -16,6 +16,10 @@ demo-fleet: $(SIDECAR_READY)
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# Tries every model type of the installed transformers, and rewrites docs/models.md.
+test-models: $(READY)
+	$(BIN)/python -m tests.models
 
 # Each variable names a virtual environment that has that engine. docs/events-design.md says how to make them.
 test-live: $(READY)

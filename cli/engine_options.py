@@ -8,16 +8,20 @@ from typing import Any, TypeVar
 import click
 
 from .models import DTYPES
-from .options import SIZE, flag
+from .options import BUDGET, flag
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _POSITIVE, _COUNT = click.IntRange(1), click.IntRange(0)
 
 # One for each field of CacheConfig, which cannot be imported without torch. A test checks that they match.
 ENGINE_FLAGS: dict[str, dict[str, Any]] = {
-    "device_budget": {"type": SIZE, "default": "1GiB", "help": "KV on the model's device."},
-    "host_budget": {"type": SIZE, "help": "KV in host memory."},
-    "disk_budget": {"type": SIZE, "help": "KV on disk, where it outlives the process."},
+    "device_budget": {
+        "type": BUDGET,
+        "default": "1GiB",
+        "help": "KV on the model's device: a size, or a share of free memory, such as 50%.",
+    },
+    "host_budget": {"type": BUDGET, "help": "KV in host memory."},
+    "disk_budget": {"type": BUDGET, "help": "KV on disk, where it outlives the process."},
     "disk_path": {"type": click.Path(file_okay=False), "help": "The disk tier's folder."},
     "block_tokens": {"type": _POSITIVE, "default": 256, "help": "Tokens in a block, the unit of reuse."},
     "prefill_chunk_tokens": {"type": _POSITIVE, "default": 1024, "help": "The most tokens in one forward pass."},

@@ -14,7 +14,7 @@ from ..common.files import read_text
 from ..reports import Report, Reporter
 from .engine_options import engine_errors, engine_flags, model_flags
 from .models import check_ids, context_limit, load_model
-from .options import FILE, SOURCE_NAME, flag, number, require_engine
+from .options import FILE, SOURCE_NAME, flag, interrupt_on_termination, number, require_engine
 from .prompts import read_prompts
 
 if TYPE_CHECKING:
@@ -77,6 +77,7 @@ def generate(
             check_target(save_prompt_cache)
         model, tokenizer = load_model(name, dtype, adapter)
         inputs = [_encode(model, tokenizer, prefix + text, chat, max_new_tokens, n) for n, text in enumerate(texts, 1)]
+        interrupt_on_termination()
         engine = stack.enter_context(CacheEngine(model, config))
         if push:
             try:

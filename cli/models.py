@@ -14,7 +14,7 @@ _WEIGHTS = "model.safetensors"
 
 
 def load_model(name_or_path: str, dtype: str = "auto", adapter: str | None = None) -> tuple[Any, Any]:
-    """A causal language model, on CUDA where there is one, and its tokenizer.
+    """A causal or image-text language model, on CUDA where there is one, and its tokenizer.
 
     ``auto`` is the checkpoint's own dtype on CUDA, and float32 on a CPU, where half precision is most often slower.
     """
@@ -29,7 +29,13 @@ def load_model(name_or_path: str, dtype: str = "auto", adapter: str | None = Non
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             name_or_path, local_files_only=local, trust_remote_code=False
         )
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        config = transformers.AutoConfig.from_pretrained(name_or_path, local_files_only=local, trust_remote_code=False)
+        only_with_images = (
+            type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        )
+        auto = transformers.AutoModelForImageTextToText if only_with_images else transformers.AutoModelForCausalLM
+        model: Any = auto.from_pretrained(
             name_or_path,
             dtype="float32" if dtype == "auto" and not cuda else dtype,
             local_files_only=local,

@@ -4,13 +4,14 @@ import contextlib
 import gc
 import importlib.util
 import re
+import signal
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from ..common.units import parse_duration, parse_size
+from ..common.units import parse_budget, parse_duration, parse_size
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -63,7 +64,7 @@ def source_name(text: str) -> str:
 # click does not check these files, because the code that reads each one gives a better error.
 FILE = click.Path(path_type=Path, readable=False)
 SOURCE_NAME = parsed("name", source_name)
-SIZE = parsed("size", parse_size)
+BUDGET = parsed("size", parse_budget)
 POSITIVE_SIZE = parsed("size", _positive_size)
 DURATION = parsed("duration", parse_duration)
 POSITIVE_DURATION = parsed("duration", _positive_duration)
@@ -79,6 +80,13 @@ def number(least: float, most: float) -> click.ParamType[Any]:
         raise ValueError(f"{text!r} is not a number from {least:g} to {most:g}")
 
     return parsed("number", parse)
+
+
+def interrupt_on_termination() -> None:
+    """Let SIGTERM and SIGHUP end a command as Ctrl-C does, so that it closes its engine and sends its last report."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, signal.default_int_handler)
 
 
 def require_engine(command: str) -> None:

@@ -4,6 +4,7 @@ import re
 from decimal import Decimal
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgtp])(i?))?b?", re.IGNORECASE | re.ASCII)
+_SHARE = re.compile(r"(\d+(?:\.\d+)?)\s*%", re.ASCII)
 _DURATION_PART = re.compile(r"(\d+(?:\.\d+)?)\s*(ms|s|m|h)\s*", re.ASCII)
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 
@@ -16,6 +17,16 @@ def parse_size(size: int | str) -> int:
     number, prefix, binary = match.groups()
     power = "kmgtp".index(prefix.lower()) + 1 if prefix else 0
     return int(Decimal(number) * (1024 if binary else 1000) ** power)
+
+
+def parse_budget(budget: int | str) -> int | str:
+    """A size in bytes, or a share of what is free, which stays text such as ``50%``."""
+    if "%" not in str(budget):
+        return parse_size(budget)
+    match = _SHARE.fullmatch(str(budget).strip())
+    if match is None or not 0 < float(match[1]) <= 100:
+        raise ValueError(f"{budget!r} is not a share: write it like 50%, above 0% and up to 100%")
+    return f"{match[1]}%"
 
 
 def format_size(size: float) -> str:

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ..common.units import parse_size
+from ..common.units import parse_budget
 from ..reports.tiers import STORAGE_TIERS, TIERS, Tier
 from .errors import ConfigError
 
@@ -38,7 +38,7 @@ _MINIMUMS = {
 
 @dataclass(frozen=True, kw_only=True)
 class CacheConfig:
-    """Budgets and options. A size is a number of bytes, or text such as ``"512MiB"``."""
+    """Budgets and options. A budget is a number of bytes, a size such as ``"512MiB"``, or a share such as ``"50%"``."""
 
     device_budget: int | str = "1GiB"
     host_budget: int | str | None = None
@@ -62,7 +62,7 @@ class CacheConfig:
         for name in _budget_options(self).values():
             if (size := getattr(self, name)) is not None or name == "device_budget":
                 try:
-                    object.__setattr__(self, name, parse_size(size))
+                    object.__setattr__(self, name, parse_budget(size))
                 except ValueError as error:
                     raise ConfigError(f"{name}: {error}") from None
         if self.disk_budget and not self.disk_path:
@@ -79,6 +79,12 @@ def _budget_options(config: CacheConfig) -> dict[Tier, str]:
 
 def _has_storage(config: CacheConfig) -> bool:
     return any(getattr(config, option) for tier, option in _budget_options(config).items() if tier in STORAGE_TIERS)
+
+
+def budget_shares(config: CacheConfig) -> dict[str, float]:
+    """The budget options that are a share of what is free, each as a fraction."""
+    given = {option: getattr(config, option) for option in _budget_options(config).values()}
+    return {option: float(share.removesuffix("%")) / 100 for option, share in given.items() if isinstance(share, str)}
 
 
 def budgets(config: CacheConfig) -> dict[Tier, int]:

@@ -2,8 +2,9 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,13 +13,15 @@ from transformers import Cache
 
 from ..reports.types import Report
 from . import prompt_cache
+from .blocks.persistence import Persistence
 from .blocks.store import PageStore
 from .config import BACKENDS, CacheConfig, resolve_backend
 from .errors import CacheError, ConfigError, StorageError, UnsupportedError
 from .hf.cache import TieredCache
 from .hf.call import ForwardCall
 from .hf.fingerprint import Fingerprinter, has_adapters
-from .hf.patch import CACHE_ARGUMENTS
+from .hf.generate import GenerateCalls
+from .hf.patch import reroute_generate
 from .hf.probe import probe_model
 from .interrupts import uninterrupted
 from .requests.admission import Admission
@@ -26,6 +29,7 @@ from .requests.prefix_lookup import PrefixLookup
 from .requests.runner import EngineContext
 from .telemetry.gpu import GpuMonitor
 from .telemetry.report import ReportBuilder
+from .tiers.free_space import with_sizes
 
 logger = logging.getLogger(__name__)
 
@@ -41,11 +45,15 @@ class CacheEngine:
         self._model: Any = model
         self._facts = facts = probe_model(model, config.block_tokens)
         self._backend = resolve_backend(config, sliding=facts.layout.sliding, adapters=has_adapters(facts.model))
-        self._store = store = PageStore(config, facts.layout, facts.device)
+        self._store = store = PageStore(with_sizes(config, facts.device), facts.layout, facts.device)
         lookup = PrefixLookup(store) if BACKENDS[self._backend].reuses else None
         chunked = not (config.disable_chunked_prefill or self._backend == "none")
-        self._context = EngineContext(store, Admission(store), lookup, config.prefill_chunk_tokens if chunked else None)
+        chunk_tokens = config.prefill_chunk_tokens if chunked else None
+        self._context = EngineContext(store, Admission(store), Persistence(store), lookup, chunk_tokens)
+        self._attachments: set[ExitStack] = set()
         self._fingerprinter = Fingerprinter(facts)
+        self._new_cache = partial(TieredCache, self._context, facts, self._fingerprinter)
+        self._generation = GenerateCalls(facts, self._context, self._new_cache)
         self._gpu = GpuMonitor(facts.device)
         self._reports = ReportBuilder(
             model=str(facts.model.name_or_path or facts.model.config.model_type),
@@ -73,20 +81,23 @@ class CacheEngine:
 
     def generate(self, *args: Any, salt: str = "", **kwargs: Any) -> Any:
         """``model.generate``, with its arguments and its result. Requests share blocks only under the same ``salt``."""
-        clashing = [name for name in (*CACHE_ARGUMENTS, "cache_implementation") if kwargs.pop(name, None) is not None]
-        if clashing or kwargs.pop("use_cache", None) is False:
-            raise UnsupportedError(f"the engine brings its own cache: drop {clashing[0] if clashing else 'use_cache'}")
-        settings = kwargs.get("generation_config") or self._model.generation_config
-        limits = (kwargs.get("max_new_tokens"), kwargs.get("max_length"), settings.max_new_tokens, settings.max_length)
-        # generate must not chunk the prompt: the engine does that itself, after it has looked all of it up.
-        ours = {"use_cache": True, "cache_implementation": None, "prefill_chunk_size": None}
-        kwargs |= {
-            name: value
-            for name, value in ours.items()
-            if name in kwargs or getattr(settings, name) not in (None, value)
-        }
-        with closing(self._new_cache(salt, next(filter(None, limits), 0))) as cache:
-            return self._model.generate(*args, **kwargs, **{self._facts.cache_argument: cache})
+        return self._generation.run(self._model.generate, args, kwargs, salt)
+
+    def attach(self, *, salt: str = "") -> ExitStack:
+        """Send ``model.generate`` through the engine, in every thread, until the result or the engine is closed.
+
+        Use it in a ``with`` block. A call may give a ``salt`` of its own.
+        """
+        self._store.check_open()
+
+        def route(generate: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return self._generation.route(generate, args, kwargs, kwargs.pop("salt", salt))
+
+        attachment = ExitStack()
+        attachment.enter_context(reroute_generate(self._facts.model, route))
+        attachment.callback(self._attachments.remove, attachment)
+        self._attachments.add(attachment)
+        return attachment
 
     @contextmanager
     def cache_for(
@@ -101,9 +112,6 @@ class CacheEngine:
             cache.handler.look_up(call, call.width - 1)
             yield cache
 
-    def _new_cache(self, salt: str, new_tokens: int = 0) -> TieredCache:
-        return TieredCache(self._context, self._facts, self._fingerprinter, salt, new_tokens)
-
     def _prompt(self, input_ids: torch.Tensor, mask: torch.Tensor | None = None) -> ForwardCall:
         ids = isinstance(input_ids, torch.Tensor) and input_ids.dtype in (torch.int32, torch.int64)
         if not ids or input_ids.ndim != 2 or 0 in input_ids.shape:
@@ -112,7 +120,7 @@ class CacheEngine:
             raise UnsupportedError(f"attention_mask must have the shape of input_ids, {tuple(input_ids.shape)}")
         positions = None if mask is None else mask.long().cumsum(-1) - 1
         arguments = {"input_ids": input_ids, "attention_mask": mask, "position_ids": positions}
-        return ForwardCall(arguments, 0, self._facts.config)
+        return ForwardCall(arguments, 0, self._facts)
 
     def save_prompt_cache(self, path: str | os.PathLike[str], input_ids: torch.Tensor, *, salt: str = "") -> int:
         """Save the full blocks of one prompt as the new folder ``path``, and return how many tokens they hold."""
@@ -162,6 +170,16 @@ class CacheEngine:
                 raise
             raise StorageError(f"{attempt}: {error.strerror}") from None
 
+    def persist(self) -> None:
+        """Copy every reusable block to the disk tier, and return when they are there. Requests go on meanwhile."""
+        self._store.check_open()
+        if not self._store.tiers.storage:
+            raise ConfigError("persist needs a disk tier: give disk_budget and disk_path")
+        if not self._context.persistence.persist():
+            logger.warning(
+                "disk_budget has no room for all reusable blocks, so only the most recently used are on disk"
+            )
+
     def flush(self) -> None:
         """Wait for the transfers that run in the background."""
         with self._store.locked():
@@ -179,7 +197,14 @@ class CacheEngine:
                 return
             self._store.closed = True
         self._gpu.close()
+        for attachment in list(self._attachments):
+            attachment.close()
         for request in list(self._context.open_requests):
             request.close()
-        with self._store.locked():
-            self._store.close()
+        try:
+            self._context.persistence.stop()
+            with suppress(StorageError):  # It has been logged and counted.
+                self._context.persistence.persist()
+        finally:
+            with self._store.locked():
+                self._store.close()

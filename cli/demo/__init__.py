@@ -1,7 +1,6 @@
 """The ``kvgauge demo`` command, which chats with a real model on three cache tiers, or plays a fleet's recording."""
 
 import contextlib
-import signal
 import sys
 from collections.abc import Iterator
 
@@ -10,7 +9,7 @@ from click.core import ParameterSource
 
 from ...reports.transport import Transport
 from ..models import download_size, is_local
-from ..options import DURATION, SOURCE_NAME, flag, import_engine, require_engine
+from ..options import DURATION, SOURCE_NAME, flag, import_engine, interrupt_on_termination, require_engine
 from .sidecar import local_sidecar
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -75,9 +74,7 @@ def _play_fleet(duration: float, source: str) -> None:
 
 @contextlib.contextmanager
 def _until_interrupted() -> Iterator[None]:
-    # These end the demo as Ctrl-C does: with final reports, its sidecar stopped and the disk tier's folder removed.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
+    interrupt_on_termination()
     with contextlib.suppress(KeyboardInterrupt):
         yield
 

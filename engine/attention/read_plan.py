@@ -25,7 +25,7 @@ class Segment:
 
     tokens: range
     pages: Sequence[KVPage]
-    in_place: torch.Tensor | None = None  # [level, token, head, size]
+    in_place: torch.Tensor | None = None  # [level, token, number]
     # Where a staged segment's blocks come from. Each entry begins with its place in the buffer.
     from_device: list[tuple[slice, torch.Tensor]] = field(default_factory=list)
     from_host: list[tuple[slice, torch.Tensor]] = field(default_factory=list)
@@ -108,25 +108,30 @@ class SegmentReader:
         )
         self._buffers = list(store.tiers.device.data.new_empty(count, blocks, *layout.block_shape))
         self.buffer_bytes = [count * blocks * layout.block_bytes if group else 0 for group in staged]
-        places = (layout.places[layer] for layer in range(len(layout.windows)))
-        self._ahead = ((segment, level) for group, level in places for segment in staged[group])
+        self._ahead = ((segment, layer) for layer in layout.reads for segment in staged[layout.places[layer].group])
         self._fetch: Completion | None = None
+        self._fetching: tuple[Segment, int] | None = None
         self.waited = [0.0] * len(segments)
         if count == 2:
             self._prefetch()
 
-    def read(self, segment: Segment, level: int) -> torch.Tensor:
-        """One layer's KV for a segment, on the device, as ``[token, head, size]``."""
+    def read(self, segment: Segment, layer: int) -> torch.Tensor:
+        """The level that has a layer's KV for a segment, on the device, as ``[token, number]``."""
+        level = self._store.layout.places[layer].level
         if segment.in_place is not None:
             return segment.in_place[level]
         store, buffer, group = self._store, self._buffers[0], segment.pages[0].group
+        # A layer that borrows KV reads nothing here when the model's own attention runs, so its fetch is passed over.
+        while self._fetch and self._fetching != (segment, layer):
+            self.close()
+            self._prefetch()
         for places, slots in segment.from_device:
             torch.index_select(store.tiers.device.data[level], 0, slots, out=buffer[places])
         began = time.perf_counter()
         if self._fetch and not self._fetch.query():
             blocks = sum(source.shape[1] for _, source in segment.from_host)
-            store.counters.prefetch_was_late(store.layout.groups[group].layers[level], blocks)
-        self._fetch = self._fetch or self._copy_from_host(segment, level)
+            store.counters.prefetch_was_late(layer, blocks)
+        self._fetch = self._fetch or self._copy_from_host(segment, layer)
         self.close()
         if len(self._buffers) == 2:
             self._buffers.reverse()
@@ -139,10 +144,12 @@ class SegmentReader:
         return _cut(segment, buffer.flatten(0, 1), store.layout.block_tokens, dim=0)
 
     def _prefetch(self) -> None:
-        if upcoming := next(self._ahead, None):
-            self._fetch = self._copy_from_host(*upcoming)
+        self._fetching = next(self._ahead, None)
+        if self._fetching:
+            self._fetch = self._copy_from_host(*self._fetching)
 
-    def _copy_from_host(self, segment: Segment, level: int) -> Completion:
+    def _copy_from_host(self, segment: Segment, layer: int) -> Completion:
+        level = self._store.layout.places[layer].level
         return self._copier.copy([(self._buffers[0][places], source[level]) for places, source in segment.from_host])
 
     def close(self) -> None:

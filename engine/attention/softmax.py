@@ -5,6 +5,8 @@ from functools import lru_cache
 
 import torch
 
+from ..layout.kinds import Attention
+
 # PyTorch's public attention function does not return the log-sum-exp that is needed to join two segments.
 _FUSED_CPU = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _FEW_QUERIES = 64
@@ -134,13 +136,13 @@ def _size(mask: torch.Tensor | None) -> int:
 
 
 def score_mask(
-    queries: range, keys: range, window: int | None, visible: torch.Tensor | None, like: torch.Tensor
+    queries: range, keys: range, kind: Attention, visible: torch.Tensor | None, like: torch.Tensor
 ) -> torch.Tensor | None:
-    """What to add to the scores for a sliding window and for masked tokens, if anything. Causality is not in it."""
+    """What to add to the scores for a window and for masked tokens, if anything. Causality is not in it."""
     allowed = None
-    if window and keys.start <= queries[-1] - window:
+    if keys.start < kind.reach(queries[-1]):
         query_at, key_at = (torch.arange(r.start, r.stop, device=like.device) for r in (queries, keys))
-        allowed = key_at > query_at[:, None] - window
+        allowed = key_at >= kind.reach(query_at[:, None])
     if visible is not None:
         shown = visible[None, keys.start : keys.stop]
         allowed = shown if allowed is None else allowed & shown

@@ -48,12 +48,13 @@ class Catalog:
     def _add_to_gauges(self, page: KVPage, sign: int) -> None:
         """Add a page's present state to the gauges, or with a negative ``sign`` take it out."""
         layout, stats, pages = self._layout, self._counters.by_group[page.group], self._counters.pages
-        size = sign * page.tokens * layout.token_bytes
+        size = sign * layout.content_bytes(page.group, page.tokens)
+        whole = sign * layout.content_bytes(page.group, layout.block_tokens)
         held = sign if page.ref_count else 0
         for tier in page.addresses:
             stats[f"{tier}_blocks"] += sign
             # The report format counts a host block whole, however few tokens it has.
-            stats[f"current_{tier}_bytes"] += sign * layout.block_bytes if tier == "host" else size
+            stats[f"current_{tier}_bytes"] += whole if tier == "host" else size
             pages[tier] += sign
             pages[f"held_{tier}"] += held
         if page.moving_to:
@@ -62,14 +63,16 @@ class Catalog:
             stats[f"in_flight_{operation}_bytes"] += size
         if page.dropped:
             return
-        stats["logical_cached_tokens"] += sign * page.tokens
         pages["held"] += held
         if page.protected or (page.on_device and not page.sealed):
             pages["fixed_on_device"] += sign
+        if page.group in layout.pieces:
+            return
+        stats["logical_cached_tokens"] += sign * page.tokens
         if not page.sealed:
             stats["mutable_tail_bytes"] += size
             return
-        stats["compressed_latent_blocks" if layout.latent else "key_value_blocks"] += sign
+        stats["compressed_latent_blocks" if layout.paged[page.group].shape.latent else "key_value_blocks"] += sign
         if page.protected:
             stats["protected_recent_blocks"] += sign
         if page.index < self._protected_prefix:

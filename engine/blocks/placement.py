@@ -1,7 +1,6 @@
 """Making room in the tiers, by carrying out the eviction policy's choices within the budgets."""
 
 import logging
-import time
 
 from ...reports.tiers import MEMORY_TIERS, TIERS, Tier
 from ..errors import LostCopyError, StorageError
@@ -99,40 +98,6 @@ class Placement:
                 del page.addresses[storage]
                 page.copy_unchecked = False
 
-    def persist(self) -> None:
-        """Write the most recently used pages to storage, as many as fit, and record their order. All must be idle."""
-        storage = self._tiers.storage
-        if not storage:
-            return
-        self._transfers.finish_all()
-        pages = sorted(self._catalog.pages, key=lambda page: page.last_used, reverse=True)
-        capacity = sum(backend.slots for backend in storage.values())
-        # Older copies make way one at a time, so that they stay if nothing can be written.
-        surplus = [page for page in pages[capacity:] if page.stored_in]
-        for page in pages[capacity:]:
-            if page.stored_in is None:
-                self._evict(page)
-        # This order has each block before its successors, so an interrupted close still leaves usable prefixes.
-        for page in pages[:capacity]:
-            if page.stored_in is None:
-                if target := self._make_way(surplus):
-                    self._transfers.to_storage(page, target)
-            elif self._should_rewrite(page):
-                self._transfers.to_storage(page, page.stored_in)
-        self._transfers.finish_all()
-        now = time.time_ns()
-        for age, page in enumerate(pages):
-            if tier := page.stored_in:
-                storage[tier].record_last_use(page.addresses[tier], now - 1000 * age)
-
-    def _make_way(self, surplus: list[KVPage]) -> Tier | None:
-        """A storage tier that takes writes and has a free slot, at the cost of the last of ``surplus`` if need be."""
-        if surplus and not any(self._tiers[tier].free for tier in self._writable_storage()):
-            self._transfers.finish_all()  # If the writes so far have failed, evicting more would gain nothing.
-            if surplus[-1].stored_in in self._writable_storage():
-                self._evict(surplus.pop())
-        return next((tier for tier in self._writable_storage() if self._tiers[tier].free), None)
-
     def _move_one_page(self, tier: Tier, *, live: bool) -> bool:
         """Take one step toward a free slot in a memory tier. Returns false if no step is possible."""
         victim = self._policy.victim(tier, live=live)
@@ -163,7 +128,7 @@ class Placement:
         if page.in_memory and page.stored_in:
             self._leave_memory(page, page.stored_in)
         else:
-            self._evict(page)
+            self.evict(page)
         return True
 
     def _should_rewrite(self, page: KVPage) -> bool:
@@ -209,9 +174,10 @@ class Placement:
                 return tier
         return None
 
-    def _evict(self, page: KVPage) -> None:
+    def evict(self, page: KVPage) -> None:
+        """Drop an idle page for lack of room."""
         self._losses.record(page.key, page.group, "evicted")
         self.drop(page)
         # Every group has a page for the same tokens, so only the first group's count.
         tokens = page.tokens if page.group == 0 else 0
-        self._counters.count_total(evictions=self._tiers.layout.depth, evicted_tokens=tokens)
+        self._counters.count_total(evictions=len(self._tiers.layout.groups[page.group].layers), evicted_tokens=tokens)

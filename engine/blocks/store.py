@@ -41,8 +41,9 @@ class PageStore:
         self.transfers = Transfers(tiers, self.catalog, counters, config.disk_queue_capacity, self._apply_finished)
         self.losses = Losses(tiers.total_slots)
         self.placement = Placement(tiers, self.catalog, policy, self.transfers, counters, self.losses)
-        self.chunk_pages = layout.blocks(config.prefill_chunk_tokens) * len(layout.groups)
+        self.chunk_pages = layout.blocks(config.prefill_chunk_tokens) * len(layout.paged) + len(layout.pieces)
         self.closed = False
+        self._warned: set[str] = set()
         self._clock = itertools.count(1)
         self._lock = threading.Lock()
         self._owner: int | None = None
@@ -73,8 +74,7 @@ class PageStore:
             with self._lock:
                 self._owner = threading.get_ident()
                 try:
-                    for page in self.transfers.ended():
-                        self.transfers.finish(page)
+                    self.transfers.apply_ended()
                     self.transfers.write_errors.clear()
                     yield
                 finally:
@@ -82,12 +82,16 @@ class PageStore:
 
     def _apply_finished(self) -> None:
         """Apply the transfers that have ended. If another thread has the lock, it does so when it lets go."""
-        while self.transfers.ended() and self._lock.acquire(blocking=False):
+        while self.transfers.any_ended() and self._lock.acquire(blocking=False):
             try:
-                for page in self.transfers.ended():
-                    self.transfers.finish(page)
+                self.transfers.apply_ended()
             finally:
                 self._lock.release()
+
+    def warn_once(self, log: logging.Logger, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning("%s. This is logged only once", message)
 
     def check_open(self) -> None:
         if self.closed:
@@ -109,13 +113,15 @@ class PageStore:
                 page, neighbour = KVPage(group, index, ref_count=1), after.addresses.get(tier) if after else None
                 with self.catalog.changing(page):
                     page.addresses[tier] = self.tiers[tier].allocate(group, None, neighbour)
+                if self.layout.content_bytes(group, self.layout.block_tokens) < self.layout.page_bytes:
+                    self.tiers.view(page).zero_()  # What the slot held before must not go into this page's file.
                 return page
         raise self._no_room()
 
     def _no_room(self) -> CacheError:
         if error := next(iter(self.transfers.write_errors.values()), None):
             return StorageError(f"{error}, and memory is full of running requests: fix that, or raise a budget")
-        given = ", ".join(f"{tier}_budget {format_size(size)}" for tier, size in self.tiers.budgets.items())
+        given = self._budgets()
         needed = format_size((self.counters.pages["held"] + 1) * self.layout.page_bytes)
         if self.counters.pages["held"] < self.tiers.total_slots:
             return BudgetError(
@@ -123,6 +129,18 @@ class PageStore:
                 f"requests need {needed} so far): raise device_budget or host_budget, or pass fewer tokens or rows"
             )
         return BudgetError(f"running requests need at least {needed}, and the tiers are full ({given}): raise a budget")
+
+    def check_room(self, pages: int) -> None:
+        """Raise if one request could not hold this many pages even with all tiers to itself."""
+        if pages > self.tiers.total_slots:
+            needed = format_size(pages * self.layout.page_bytes)
+            raise BudgetError(
+                f"this request needs at least {needed}, which is more than all tiers hold ({self._budgets()}): "
+                "raise a budget, or pass fewer tokens"
+            )
+
+    def _budgets(self) -> str:
+        return ", ".join(f"{tier}_budget {format_size(size)}" for tier, size in self.tiers.budgets.items())
 
     def resize(self, page: KVPage, tokens: int) -> None:
         with self.catalog.changing(page):
@@ -201,15 +219,16 @@ class PageStore:
             ) from None
 
     def close(self) -> None:
+        """Free the memory. Pages that storage had no room for count as evicted."""
         self.closed = True
-        try:
-            self.placement.persist()
-        finally:
-            self.transfers.finish_all()
-            for page in [page for page in self.catalog.pages if page.in_memory]:
-                with self.catalog.changing(page):
-                    self.tiers.remove(page, *MEMORY_TIERS)
-                    page.dropped = not page.addresses
-            self.counters.set_pinned_host_bytes(0)
-            self.tiers.close()
-            self.transfers.close()
+        self.transfers.finish_all()
+        for page in [page for page in self.catalog.pages if page.in_memory]:
+            if self.tiers.storage and not page.stored_in:
+                self.placement.evict(page)
+                continue
+            with self.catalog.changing(page):
+                self.tiers.remove(page, *MEMORY_TIERS)
+                page.dropped = not page.addresses
+        self.counters.set_pinned_host_bytes(0)
+        self.tiers.close()
+        self.transfers.close()

@@ -40,7 +40,7 @@ class TierSet:
         self.total_slots = sum(backend.slots for backend in self.backends.values())
 
     def _require(self, tier: Tier, bytes_per_group: int) -> None:
-        least = bytes_per_group * len(self.layout.groups)
+        least = bytes_per_group * (len(self.layout.paged) or 1)
         if 0 < self.budgets[tier] < least:
             raise BudgetError(
                 f"{tier}_budget is {format_size(self.budgets[tier])}, and this model needs at least {least} bytes "
@@ -51,7 +51,7 @@ class TierSet:
         return self.backends[tier]
 
     def view(self, page: KVPage) -> torch.Tensor:
-        """The blocks of a page that is in memory, as ``[level, token, head, size]``, without a copy."""
+        """The blocks of a page that is in memory, as ``[level, token, number]``, without a copy."""
         return self.memory[page.tier].data[:, page.address]
 
     def read(self, page: KVPage, target: torch.Tensor) -> float:

@@ -1,10 +1,13 @@
-"""Demotions that run in the background: starting them, applying their results and cancelling them."""
+"""Demotions and copies that run in the background: starting them, applying their results and cancelling them."""
 
 import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from typing import Any
+
+import torch
 
 from ...reports.tiers import MEMORY_TIERS, Tier
 from ..telemetry.counters import Counters
@@ -23,7 +26,7 @@ class _StorageWrite:
 
     tier: Tier
     address: Address
-    future: Future[Completion | None]
+    future: Future[Any]
     replaces_copy: bool  # The address holds an older copy, which stays if this write fails.
 
     def query(self) -> bool:
@@ -48,6 +51,7 @@ class Transfers:
         self._tiers, self._catalog, self._counters = tiers, catalog, counters
         self._capacity, self._on_written = capacity, on_written
         self._running: dict[KVPage, Completion] = {}
+        self._copies: dict[KVPage, _StorageWrite] = {}  # These leave their page free to be used, moved or dropped.
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="kvgauge-disk")
         self._failing: set[Tier] = set()
         # The tiers whose writes have failed. The store clears this at each step, so that they are tried again.
@@ -86,6 +90,42 @@ class Transfers:
             self._counters.raise_peak(None, "queue_peak_occupancy", len(queued) + 1)
         future.add_done_callback(lambda _: self._on_written())
 
+    def rewrite(self, page: KVPage) -> None:
+        """Write a page over its own doubtful copy, and keep it in memory. Raises if that fails."""
+        assert page.stored_in
+        self.to_storage(page, page.stored_in)
+        transfer = self._running[page]
+        self.finish(page, keep_in_memory=True)
+        self.check(transfer)
+
+    def copy_to_storage(self, page: KVPage, tier: Tier) -> Completion:
+        """Start writing a page that stays in memory, into a free slot of ``tier``. No request ever waits for this."""
+        backend, memory, slot, key = self._tiers[tier], self._tiers.memory[page.tier], page.address, page.key
+        address, source, uses = backend.allocate(page.group, key), self._tiers.view(page), memory.uses[slot]
+        self._counters.set_foreign_bytes(tier, backend.foreign_bytes)
+
+        def write() -> bytes | None:
+            blocks = torch.empty(source.shape, dtype=source.dtype, device="cpu")
+            for target, block in zip(blocks, source, strict=True):
+                target.copy_(block)
+            if (memory.uses[slot], page.key) != (uses, key):
+                return None  # A request has taken the slot meanwhile, so these may be another page's bytes.
+            backend.write(address, blocks)
+            return key
+
+        self._copies[page] = copy = _StorageWrite(tier, address, self._writer.submit(write), replaces_copy=False)
+        copy.future.add_done_callback(lambda _: self._on_written())
+        return copy
+
+    def of(self, page: KVPage) -> Completion | None:
+        """The page's running transfer or copy. One may wait for it without the store's lock."""
+        return self._running.get(page) or self._copies.get(page)
+
+    def check(self, ended: Completion) -> None:
+        """Raise the error of a write that has failed."""
+        if isinstance(ended, _StorageWrite) and not ended.future.cancelled():
+            ended.future.result()
+
     def wait_for(self, page: KVPage, *, keep_in_memory: bool = False) -> None:
         """Finish a transfer that the caller cannot go on without, and count the wait."""
         began = time.perf_counter()
@@ -95,18 +135,41 @@ class Transfers:
 
     def cancel(self, page: KVPage) -> None:
         """Call off the transfer of a dropped page. One that has begun runs to its end, and its result is discarded."""
-        self._counters.count_total(cancellations=self._tiers.layout.depth)
+        self._counters.count_total(cancellations=len(self._tiers.layout.groups[page.group].layers))
         transfer = self._running[page]
         if isinstance(transfer, _StorageWrite) and transfer.future.cancel():
             self.finish(page)
 
-    def ended(self) -> list[KVPage]:
-        """The pages whose transfers have ended and are not yet applied. Any thread may ask."""
-        return [page for page, transfer in self._running.copy().items() if transfer.query()]
+    def any_ended(self) -> bool:
+        """Whether a result is waiting to be applied. Any thread may ask."""
+        return any(
+            transfer.query() for running in (self._running, self._copies) for transfer in running.copy().values()
+        )
+
+    def apply_ended(self) -> None:
+        for page in [page for page, transfer in self._running.items() if transfer.query()]:
+            self.finish(page)
+        for page in [page for page, copy in self._copies.items() if copy.query()]:
+            self._apply_copy(page)
 
     def finish_all(self, target: Tier | None = None) -> None:
         for page in [page for page in self._running if target in (None, page.moving_to)]:
             self.finish(page)
+        for page in [page for page, copy in self._copies.items() if target in (None, copy.tier)]:
+            self._apply_copy(page)
+
+    def _apply_copy(self, page: KVPage) -> None:
+        self._copies[page].synchronize()
+        copy = self._copies.pop(page)
+        if failed := self._note_outcome(copy.tier, copy.future.exception()):
+            self._counters.count(page.group, failures=1)
+        stored_otherwise = page.stored_in or page.moving_to in self._tiers.storage
+        if failed or stored_otherwise or page.key is None or page.key != copy.future.result():
+            self._tiers[copy.tier].release(copy.address)
+            return
+        with self._catalog.changing(page):
+            page.addresses[copy.tier] = copy.address
+            self._count_demotion(page, copy.tier)
 
     def finish(self, page: KVPage, *, keep_in_memory: bool = False) -> None:
         """Wait for a transfer and apply it. ``keep_in_memory`` lets a page that was written to storage stay too."""
@@ -142,7 +205,8 @@ class Transfers:
                 self._count_demotion(page, write.tier)
 
     def _count_demotion(self, page: KVPage, target: Tier) -> None:
-        self._counters.count(page.group, transfer_bytes=self._tiers.layout.block_bytes, **{f"{target}_demotions": 1})
+        size = self._tiers.layout.content_bytes(page.group, page.tokens)
+        self._counters.count(page.group, transfer_bytes=size, **{f"{target}_demotions": 1})
 
     def _note_outcome(self, tier: Tier, error: BaseException | None) -> bool:
         """Returns whether the write failed. Only the first of a series of failures is logged."""

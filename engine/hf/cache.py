@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers.cache_utils import CacheLayerMixin
+from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer
 
 from ..blocks.keys import root_key
 from ..errors import UnsupportedError
@@ -13,6 +13,8 @@ from .fingerprint import Fingerprinter
 from .forward import ForwardHandler
 from .patch import InterceptingCache
 from .probe import ModelFacts
+from .probe.passes import stock_cache
+from .state import RequestState
 
 
 class _LayerView(CacheLayerMixin):  # type: ignore[no-untyped-call]
@@ -51,20 +53,40 @@ class _LayerView(CacheLayerMixin):  # type: ignore[no-untyped-call]
         self.record_past = True
 
 
+class _HybridView(_LayerView, LinearAttentionLayer):  # type: ignore[no-untyped-call]
+    """The view of a layer that has recurrent state beside its KV."""
+
+    lazy_initialization = LinearAttentionLayer.lazy_initialization  # type: ignore[assignment]
+    activate_past_recording = LinearAttentionLayer.activate_past_recording  # type: ignore[assignment]
+    is_croppable = LinearAttentionLayer.is_croppable
+
+    def __init__(self, cache: "TieredCache", layer: int, window: int | None, states: int) -> None:
+        LinearAttentionLayer.__init__(self, states)
+        _LayerView.__init__(self, cache, layer, window)
+
+
 class TieredCache(InterceptingCache):
     """The cache object that a model is given. ``new_tokens`` is how far the request is expected to grow."""
 
+    is_compileable = False
+
     def __init__(
-        self, context: EngineContext, facts: ModelFacts, fingerprinter: Fingerprinter, salt: str, new_tokens: int
+        self, context: EngineContext, facts: ModelFacts, fingerprinter: Fingerprinter, salt: str, new_tokens: int = 0
     ) -> None:
         context.store.check_open()
         if not isinstance(salt, str):
             raise TypeError(f"salt must be a string, not {type(salt).__name__}")
-        self._views = [_LayerView(self, layer, window) for layer, window in enumerate(facts.layout.windows)]
-        super().__init__(layers=[*self._views])
+        layers: list[Any] = stock_cache(facts.model).layers
+        for layer, kind in facts.layout.attention.items():
+            if isinstance(layers[layer], LinearAttentionLayer):
+                layers[layer] = _HybridView(self, layer, kind.window, layers[layer].number_of_states)
+            else:
+                layers[layer] = _LayerView(self, layer, kind.window)
+        super().__init__(layers=layers)
+        self._state = RequestState(facts.state, layers) if facts.state else None
         self.fingerprint = fingerprinter.fingerprint()
         root = root_key(self.fingerprint.parts, salt) if context.lookup else None
-        self.runner = RequestRunner(context, root, new_tokens)
+        self.runner = RequestRunner(context, root, new_tokens, self._state)
         self.handler = ForwardHandler(facts, self.fingerprint, self.runner)
 
     def __deepcopy__(self, memo: Any) -> Any:
@@ -74,7 +96,9 @@ class TieredCache(InterceptingCache):
         return self.handler.positions.offset_at(self.get_seq_length()) if self.handler.positions else None
 
     def run(self, model: Any, forward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-        return self.handler.handle(model, forward, arguments, any(view.record_past for view in self._views))
+        return self.handler.handle(
+            model, forward, arguments, any(getattr(layer, "record_past", 0) for layer in self.layers)
+        )
 
     def update(self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         step = self.runner.step
@@ -82,10 +106,19 @@ class TieredCache(InterceptingCache):
             self.runner.check_open()
             raise UnsupportedError("pass this cache to the model that the engine was given, not to a part of it")
         step.store(layer_idx, key_states, value_states)
-        return step.gather(key_states, value_states) if self.handler.gathers else (key_states, value_states)
+        return step.gather(layer_idx, key_states, value_states) if self.handler.gathers else (key_states, value_states)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.runner.columns(layer_idx)
+
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        """A recurrent layer takes this many of a pass's last tokens one by one."""
+        stepwise = self._state.stepwise_tokens() if self._state and self.runner.step else 0
+        return max(stepwise, super().get_recurrent_states_to_keep(layer_idx))
+
+    @property
+    def is_initialized(self) -> bool:
+        return self.get_seq_length() > 0
 
     @property
     def batch_size(self) -> int:

@@ -1,24 +1,15 @@
 """One forward call's arguments: whether its KV can be shared, and how it is cut into chunks."""
 
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 
 from ..errors import UnsupportedError
-from .patch import CACHE_ARGUMENTS
-
-_BY_COLUMN = ("input_ids", "inputs_embeds", "position_ids")
-_PLAIN = {
-    *_BY_COLUMN,
-    *CACHE_ARGUMENTS,
-    "attention_mask",
-    "labels",
-    "logits_to_keep",
-    "output_hidden_states",
-    "return_dict",
-    "use_cache",
-}
+from .arguments import BY_COLUMN, TOKEN_TYPES, columns_before_images, extra_arguments
+from .probe import ModelFacts
 
 
 def leading(flags: torch.Tensor) -> list[int]:
@@ -27,10 +18,15 @@ def leading(flags: torch.Tensor) -> list[int]:
 
 
 class ForwardCall:
-    """A forward call that adds ``width`` columns to a cache that holds ``start`` columns."""
+    """A forward call that adds ``width`` columns to a cache that holds ``start`` columns.
 
-    def __init__(self, arguments: dict[str, Any], start: int, config: Any) -> None:
-        self.arguments, self._config, self.start = arguments, config, start
+    The columns before ``plain_until`` are plain text. The rest have images, token types, a 4-D mask or the like, and
+    the model's own attention must see them together. ``unusual`` then says what they have.
+    """
+
+    def __init__(self, arguments: dict[str, Any], start: int, facts: ModelFacts, outputs_from: int = 0) -> None:
+        """``outputs_from`` is the first column whose logits the caller is known to use."""
+        self.arguments, self._facts, self.start = arguments, facts, start
         self.ids: torch.Tensor | None = arguments.get("input_ids")
         inputs = self.ids if self.ids is not None else arguments.get("inputs_embeds")
         if inputs is None or inputs.ndim < 2 or 0 in inputs.shape:
@@ -40,23 +36,42 @@ class ForwardCall:
 
         mask, self._positions = arguments.get("attention_mask"), arguments.get("position_ids")
         self.has_positions = self._positions is not None
-        usual_mask = mask is None or getattr(mask, "shape", None) == (self.rows, self.stop)
-        usual_positions = self._positions is None or self._positions.shape in ((1, self.width), (self.rows, self.width))
-        others = any(
-            name not in _PLAIN and value is not None and value is not False for name, value in arguments.items()
-        )
-        # With images, token types, a 4-D mask and the like, the model's own attention must see the call as it is.
-        self.needs_own_attention = others or not (usual_mask and usual_positions) or self._wants("output_attentions")
-        hides_tokens = usual_mask and mask is not None and not mask.all()
+        if not facts.layout.attention and start and getattr(mask, "shape", None) == (self.rows, self.width):
+            mask = torch.nn.functional.pad(arguments["attention_mask"], (start, 0), value=1)
+            self.arguments = arguments = arguments | {"attention_mask": mask}
+        self.has_usual_mask = mask is None or getattr(mask, "shape", None) == (self.rows, self.stop)
+        hides_tokens = self.has_usual_mask and mask is not None and not mask.all()
         self.mask: torch.Tensor | None = arguments["attention_mask"].bool() if hides_tokens else None
 
         keep = arguments.get("logits_to_keep", 0)
         # How many trailing columns the caller wants logits for. It is None if the caller gave a tensor of indices.
         self._keep: int | None = None
         if isinstance(keep, int):
-            self._keep = min(keep, self.width) if keep else self.width
-        whole_input_needed = arguments.get("labels") is not None or self._wants("output_router_logits")
-        self.divisible = not (self.needs_own_attention or whole_input_needed or self._keep is None)
+            self._keep = min(keep, self.width) if keep else min(self.width, max(1, self.stop - outputs_from))
+        labelled = arguments.get("labels") is not None
+        self._divisible = not (labelled or self._wants("output_router_logits") or self._keep is None)
+
+        self._extra = extra_arguments(arguments, facts, range(start, self.stop))
+        self.unusual, self.plain_until = self._unusual_throughout(), self.stop
+        if self.unusual:
+            self.plain_until = start
+        elif self._extra:
+            self.unusual = f"images, token types or other arguments that KV may depend on ({', '.join(self._extra)})"
+            self.plain_until = start + (columns_before_images(arguments, self._extra, facts) if self._divisible else 0)
+
+    def _unusual_throughout(self) -> str | None:
+        shape = (1, self.width) if self._positions is None else self._positions.shape
+        if not self.has_usual_mask:
+            return "an attention_mask that does not have one value for each token"
+        if len(shape) > 3 or shape[-2:] not in ((1, self.width), (self.rows, self.width)):
+            return "position_ids that do not have one value for each token"
+        if self.mask is not None and self._facts.limits.sees_padding:
+            return "padding, which this model attends to"
+        return "output_attentions" if self._wants("output_attentions") else None
+
+    @property
+    def divisible_until(self) -> int:
+        return self.plain_until if self._divisible else self.start
 
     @property
     def has_images(self) -> bool:
@@ -67,13 +82,13 @@ class ForwardCall:
 
     def _wants(self, output: str) -> bool:
         given = self.arguments.get(output)
-        return bool(getattr(self._config, output, False) if given is None else given)
+        return bool(getattr(self._facts.config, output, False) if given is None else given)
 
     def skippable(self) -> int:
         """How many leading columns the caller wants no output for."""
-        if not self.divisible or self.ids is None or self._wants("output_hidden_states"):
+        if self.ids is None or self._wants("output_hidden_states"):
             return 0
-        return self.width - (self._keep or 0)
+        return min(self.divisible_until - self.start, self.width - (self._keep or 0))
 
     def last_position(self) -> int:
         return self.stop - 1 if self._positions is None else int(self._positions.max())
@@ -91,6 +106,13 @@ class ForwardCall:
         masks = self.mask.tolist()
         return [tuple(compress(ids[column:], mask[column:])) for (ids, column), mask in zip(rows, masks, strict=True)]
 
+    def sequences(self) -> list[tuple[int, ...]]:
+        """Each row's tokens without its padding. Where they are not known, rows count as equal."""
+        padding = self.padding()
+        if self.start or self.ids is None:
+            return [(0,) * (self.stop - pad) for pad in padding]
+        return [tuple(ids[pad:]) for ids, pad in zip(self.ids.tolist(), padding, strict=True)]
+
     def prompt_tokens(self) -> int:
         """The tokens of a request's first call, without padding. Beams and samples of one prompt count once."""
         if self.ids is not None:
@@ -100,20 +122,32 @@ class ForwardCall:
         return sum(n for row, n in enumerate(lengths) if not (row and torch.equal(embeds[row], embeds[row - 1])))
 
     def shareable_until(self, padding: list[int]) -> list[int]:
-        """For each row, the first column whose KV depends on more than token ids, through the mask or positions."""
-        if self.needs_own_attention or self.ids is None:
+        """For each row, the first column whose KV depends on more than token ids."""
+        if self.plain_until == self.start or self.ids is None:
             return [0] * self.rows
+        until = [self.plain_until] * self.rows
         if self._positions is None and self.mask is None:
-            return [self.stop] * self.rows
-        device = self.ids.device
-        columns = torch.arange(self.stop if self.mask is not None else 0, device=device)
-        new = torch.arange(self.start, self.stop, device=device)
-        pads = torch.tensor(padding, device=device)[:, None]
-        positions = new if self._positions is None else self._positions.to(device)
-        until = [self.start + count for count in leading((positions == new - pads) | (new < pads))]
-        if self.mask is None:
             return until
-        return list(map(min, until, leading(self.mask.to(device) | (columns < pads))))
+        device = self.ids.device
+        new, pads = torch.arange(self.start, self.stop, device=device), torch.tensor(padding, device=device)[:, None]
+        positions = new if self._positions is None else self._positions.to(device)
+        # Multimodal RoPE has a position on each of several axes. For text they are all the same.
+        in_order = (positions == new - pads).reshape(-1, self.rows, self.width).all(0) | (new < pads)
+        limits = [until, [self.start + count for count in leading(in_order | (not self._facts.layout.attention))]]
+        if self.mask is not None:
+            limits.append(leading(self.mask.to(device) | (torch.arange(self.stop, device=device) < pads)))
+        if (padded := self._facts.limits.padded_columns) is not None:
+            limits.append([padded if pad else self.stop for pad in padding])
+        return list(map(min, *limits))
+
+    def why_not_shareable(self, padding: list[int], until: list[int]) -> str:
+        """What ends the tokens that can be shared, for the log."""
+        if min(until) >= self.plain_until:
+            return "what follows an image depends on that image"
+        limit = self._facts.limits.padded_columns
+        if any(pad and (end == limit or not self.has_positions) for pad, end in zip(padding, until, strict=True)):
+            return "it is padded, and padding changes this model's KV"
+        return "it has tokens after a hole in the attention mask or an unusual position id"
 
     def has_holes(self, padding: list[int]) -> bool:
         """Whether the mask hides more than the leading padding."""
@@ -128,28 +162,67 @@ class ForwardCall:
 
     def chunk(self, start: int, stop: int) -> dict[str, Any]:
         """The arguments for these columns alone."""
+        plain = stop <= self.plain_until
+        left_out = {*self._extra, *TOKEN_TYPES, "cache_position"} if plain else set()
+        arguments = {name: value for name, value in self.arguments.items() if name not in left_out}
+        if self._facts.limits.counts_positions_from_zero and not self.has_positions:
+            arguments["position_ids"] = torch.arange(self.start, self.stop, device=self.device)[None]
+        # A model that builds masks from token types looks them up by column, counting the cached ones too.
+        types_from = 0 if "create_masks_for_generate" in vars(type(self._facts.model)) else start
+        for name in TOKEN_TYPES:
+            if (types := arguments.get(name)) is not None and start and (start > self.start or not types_from):
+                arguments[name] = torch.nn.functional.pad(types, (stop - types_from - types.shape[1], 0))
+        if self.has_usual_mask and arguments.get("attention_mask") is not None:
+            # A model without attention takes a mask for the new columns alone.
+            arguments["attention_mask"] = arguments["attention_mask"][
+                :, 0 if self._facts.layout.attention else start : stop
+            ]
         if (start, stop) == (self.start, self.stop):
-            return self.arguments
-        arguments: dict[str, Any] = self.arguments | {"return_dict": True}
-        for name in _BY_COLUMN:
+            return arguments
+        arguments["return_dict"] = True
+        for name in BY_COLUMN:
             if arguments.get(name) is not None:
-                arguments[name] = arguments[name][:, start - self.start : stop - self.start]
-        if arguments.get("attention_mask") is not None:
-            arguments["attention_mask"] = arguments["attention_mask"][:, :stop]
+                along = -1 if name == "position_ids" else 1
+                arguments[name] = arguments[name].narrow(along, start - self.start, stop - start)
         if arguments.get("logits_to_keep"):
             arguments["logits_to_keep"] = max(1, stop - max(start, self.stop - (self._keep or 0)))
         return arguments
+
+    def distinct_rows(self) -> tuple[list[int], list[int]]:
+        """The first row of each distinct input, and for every row the number of its input among those."""
+        assert self.ids is not None
+        parts = [self.ids] if self.mask is None else [self.ids, self.mask]
+        if self._positions is not None:
+            parts += self._positions.expand(*self._positions.shape[:-2], self.rows, -1).reshape(-1, *self.ids.shape)
+        inputs = list(map(tuple, torch.cat([part.to(self.ids) for part in parts], 1).tolist()))
+        firsts = sorted(map(inputs.index, set(inputs)))
+        return firsts, [firsts.index(inputs.index(each)) for each in inputs]
+
+    def of_rows(self, rows: Sequence[int]) -> "ForwardCall":
+        """The same call with only these rows. It must be plain text throughout."""
+        arguments = self.chunk(self.start, self.stop)
+        for name in ("input_ids", "attention_mask", "position_ids"):
+            if (value := arguments.get(name)) is not None and value.shape[-2] == self.rows:
+                arguments[name] = value[..., list(rows), :]
+        return ForwardCall(arguments | {"return_dict": True}, self.start, self._facts, self.stop - (self._keep or 0))
+
+    def before(self, column: int) -> "ForwardCall":
+        """The part of this call before ``column``, which is to be run only for its KV."""
+        return ForwardCall(self.chunk(self.start, column), self.start, self._facts)
 
     def wants_output_of(self, stop: int) -> bool:
         """Whether the chunk that ends at ``stop`` has any part in the result."""
         return stop > self.stop - (self._keep or self.width) or self._wants("output_hidden_states")
 
-    def join(self, outputs: list[Any]) -> Any:
-        """The result that the whole call would have given."""
+    def join(self, outputs: list[Any], rows: Sequence[int] | None = None) -> Any:
+        """The result that the whole call would have given. ``rows`` maps its rows to those of ``outputs``."""
         output = outputs[-1]
         if len(outputs) > 1:
             output.logits = torch.cat([part.logits for part in outputs], 1)[:, -(self._keep or 0) :]
             if output.get("hidden_states"):
                 layers = zip(*(part.hidden_states for part in outputs), strict=True)
                 output.hidden_states = tuple(torch.cat(parts, 1) for parts in layers)
+        if rows:
+            for name in output.keys() & {"logits", "hidden_states"}:
+                output[name] = tree_map(lambda tensor: tensor[list(rows)], output[name])
         return output if self._wants("return_dict") or isinstance(output, tuple) else output.to_tuple()

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
@@ -50,6 +50,7 @@ _ALWAYS = {
     "rms_norm_eps",
     "rope_parameters",
 }
+_WRAPPERS = ("base_layer", "original_module", "_orig_mod")  # What peft and torch.compile add to a weight's name.
 _PIECE_BYTES = 16 << 20
 _SAMPLES = 16
 
@@ -193,17 +194,26 @@ def _split_weights(
     """The base weights, named as they are without peft, and the tensors of the active adapters."""
     known = set(getattr(model, "peft_config", ()))
     weights, tuned = {}, {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if not isinstance(tensor, torch.Tensor):
-            continue
+    for name, tensor in _plain_tensors(model.state_dict(keep_vars=True)):
         words = name.split(".")
         # An adapter's tensor is <adapted module>.<table>.<adapter's name>...
         at = next((n for n in range(2, len(words)) if words[n] in known and ".".join(words[: n - 1]) in adapters), None)
         if at is None:
-            weights[".".join(word for word in words if word not in ("base_layer", "original_module"))] = tensor
+            weights[".".join(word for word in words if word not in _WRAPPERS)] = tensor
         elif words[at] in active:
             tuned[".".join([*words[:at], str(active.index(words[at])), *words[at + 1 :]])] = tensor
     return weights, tuned
+
+
+def _plain_tensors(named: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    """A quantized weight, such as torchao's, is a wrapper. It counts as the tensors in it, named after its settings."""
+    for name, tensor in named.items():
+        if hasattr(tensor, "__tensor_flatten__"):
+            parts, settings = tensor.__tensor_flatten__()
+            kind = _summary([type(tensor).__name__, str(settings)])
+            yield from _plain_tensors({f"{name}.{kind}.{part}": getattr(tensor, part) for part in parts})
+        elif isinstance(tensor, torch.Tensor):
+            yield name, tensor
 
 
 def _frequencies(modules: Iterable[Any]) -> list[list[int]]:

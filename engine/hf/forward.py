@@ -1,7 +1,9 @@
 """Handling a model's forward calls for one request: checking each, and running it through the request loop."""
 
+import logging
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,15 +11,26 @@ import torch
 from ..attention.softmax import Scoring
 from ..errors import UnsupportedError
 from ..interrupts import interruptible
+from ..layout.groups import Layout
 from ..requests.batch import Batch
 from ..requests.prefix_lookup import LookupPrompt
 from ..requests.runner import Extension, RequestRunner
 from .call import ForwardCall
 from .fingerprint import Fingerprint
 from .hooks import HookWatcher
-from .patch import PlainMask, intercept_forward, keep_cache, own_attention, renumber_prompts, replace_attention
+from .patch import (
+    PlainMask,
+    intercept_forward,
+    keep_cache,
+    own_attention,
+    renumber_prompts,
+    replace_attention,
+    uncompiled,
+)
 from .positions import RequestPositions
 from .probe import ModelFacts
+
+logger = logging.getLogger(__name__)
 
 
 class ForwardHandler:
@@ -27,76 +40,124 @@ class ForwardHandler:
         self._facts, self._fingerprint, self._runner = facts, fingerprint, runner
         self._hooks = HookWatcher(facts.model)
         self.positions = RequestPositions(facts.model) if facts.keeps_rope_deltas else None
-        self._looked_up = self._has_held_tokens = False
+        self.looked_up = self._has_held_tokens = False
         self._prompts: list[LookupPrompt] = []  # Those that were looked up, while their blocks are being shared.
-        # Whether the model's own attention runs in this call, and so needs each layer's KV as whole tensors.
+        # Whether the model's own attention runs in this pass, and so needs each layer's KV as whole tensors.
         self.gathers = False
+        self.outputs_from = 0  # The first column whose logits the caller uses, where that is known from outside.
+        warning = "the model is compiled, and the engine's requests run it uncompiled"
+        runner.cleanup.enter_context(uncompiled(facts.wrapped, partial(runner.warn_once, logger, warning)))
         runner.cleanup.enter_context(intercept_forward(facts.model))
-        if facts.rope_limit is not None:
+        if facts.limits.rope_position is not None:
             runner.cleanup.enter_context(keep_cache(facts.model))
         if self.positions:
             runner.cleanup.enter_context(renumber_prompts(facts.model))
 
-    def look_up(self, call: ForwardCall, max_columns: int, *, model_changed: bool = False) -> None:
+    def look_up(self, call: ForwardCall, max_columns: int) -> None:
         """Begin the request with the longest cached prefix of the call's tokens, up to ``max_columns``."""
-        self._looked_up = True
-        batch = self._runner.begin(call.rows, call.width)
+        self._begin(call)
+        self._reuse_prefix(call, max_columns)
+
+    def _begin(self, call: ForwardCall) -> None:
+        self.looked_up = True
+        self._runner.begin(call.rows, call.width)
+
+    def _reuse_prefix(self, call: ForwardCall, max_columns: int) -> None:
         if not self._runner.root:
             return
-        if obstacle := self._obstacle(call, model_changed):
+        if obstacle := self._obstacle(call):
             self._runner.bypass(call.prompt_tokens(), obstacle)
             return
         assert call.ids is not None
         padding = call.padding()
         ends = call.shareable_until(padding)
         rows = zip(call.ids.tolist(), padding, ends, call.tokens_from(ends), strict=True)
-        self._prompts = [LookupPrompt(pad, tuple(ids[pad:end]), rest) for ids, pad, end, rest in rows]
-        self._runner.reuse_prefix(self._prompts, max_columns)
-        self._has_held_tokens = batch.columns > 0
+        self._prompts = [LookupPrompt(min(pad, end), tuple(ids[pad:end]), rest) for ids, pad, end, rest in rows]
+        self._runner.reuse_prefix(self._prompts, max_columns, call.why_not_shareable(padding, ends))
+        self._has_held_tokens = self._runner.columns() > 0
 
-    def _obstacle(self, call: ForwardCall, model_changed: bool) -> str | None:
+    def _obstacle(self, call: ForwardCall) -> str | None:
         """Why none of the call's tokens can be looked up, if that is so."""
-        if model_changed:
+        if not self._fingerprint.is_current():
             return "the weights or adapters changed after the request began"
         if call.ids is None:
             return "the call has embeddings instead of token ids"
-        if call.needs_own_attention:
-            return "the call has arguments that its KV may depend on, such as images, token types or a 4-D mask"
+        if call.plain_until == call.start:
+            return f"the call has {call.unusual}"
+        return self._why_private(call)
+
+    def _why_private(self, call: ForwardCall) -> str | None:
+        """Why the call's KV depends on more than its tokens so far, and so cannot be reused, chunked or shared."""
+        limits = self._facts.limits
         if self._fingerprint.is_unrepeatable():
             return "the model has dropout on, or its adapters are chosen row by row"
-        if self._is_private(call):
+        if limits.rope_position is not None and call.last_position() >= limits.rope_position:
             return "it is past the length at which the model's RoPE rescales"
+        if limits.columns is not None and call.stop > limits.columns:
+            return "it is past the length at which the model attends to only some of its keys"
         return None
-
-    def _is_private(self, call: ForwardCall) -> bool:
-        """Whether the call's KV depends on more than its tokens so far, and so cannot be reused, chunked or shared."""
-        limit = self._facts.rope_limit
-        return self._fingerprint.is_unrepeatable() or (limit is not None and call.last_position() >= limit)
 
     @torch.no_grad()
     def handle(self, model: Any, forward: Callable[..., Any], arguments: dict[str, Any], keep_past: bool) -> Any:
         """The result of ``forward(**arguments)``, computed with the engine's cache."""
-        facts, runner = self._facts, self._runner
+        runner = self._runner
         self._check_model(model)
-        call = ForwardCall(arguments, runner.columns(), facts.config)
-        private, model_changed = self._is_private(call), not self._fingerprint.is_current()
-        if not self._looked_up:
-            self.look_up(call, call.skippable(), model_changed=model_changed)
-        elif runner.root and self._has_held_tokens and not call.start:
+        call = ForwardCall(arguments, runner.columns(), self._facts, self.outputs_from)
+        if not runner.has_run:
+            runner.check_fits(call.sequences())
+        run = partial(self._run, forward, keep_past)
+        if not self.looked_up:
+            self._begin(call)
+            return self._run_prompts(call, run)
+        if runner.root and self._has_held_tokens and not call.start:
             self._has_held_tokens, self._prompts = False, []
             runner.bypass(call.prompt_tokens(), "it went into a cache that was emptied: open another with cache_for")
-        batch = runner.batch
-        if batch is None or (not batch.columns and len(batch.rows) != call.rows):
-            batch = runner.begin(call.rows, call.width)
-        padding = _padding(batch, call)
-        shareable_until = [0] * call.rows if private or model_changed else call.shareable_until(padding)
-        if call.start and not runner.has_run:
-            _check_prefix_fits(batch, call, shareable_until, private or model_changed)
-        self.gathers = bool(facts.gather_reason) or call.needs_own_attention or self._fingerprint.is_unrepeatable()
+        if runner.batch is None or (not call.start and len(runner.batch.rows) != call.rows):
+            runner.begin(call.rows, call.width)
+        return call.join(run(call))
 
+    def _run_prompts(self, call: ForwardCall, run: Callable[[ForwardCall], list[Any]]) -> Any:
+        """A request's first call. Rows with the same prompt, such as beams and samples, are computed once."""
+        runner = self._runner
+        # A hook may treat each row differently, or count on seeing them all.
+        if call.rows == 1 or not call.skippable() or call.unusual or self._obstacle(call) or self._hooks.any_hooks():
+            self._reuse_prefix(call, call.skippable())
+            return call.join(run(call))
+        firsts, rows = call.distinct_rows()
+        distinct, columns = call.of_rows(firsts), call.skippable()
+        runner.select(firsts, keep_room=True)
+        padding, layout = distinct.padding(), self._facts.layout
+        if runner.root and layout.states and len(set(padding)) > 1 and columns > max(*padding, layout.block_tokens):
+
+            def prefill(row: int) -> None:
+                alone = distinct.of_rows([row])
+                self._reuse_prefix(alone, columns)
+                runner.has_run = False
+                run(alone.before(columns))
+
+            runner.prefill_apart(distinct.rows, prefill)
+        else:
+            self._reuse_prefix(distinct, columns)
+        try:
+            return call.join(run(distinct), rows)
+        finally:
+            runner.select(rows)
+
+    def _run(self, forward: Callable[..., Any], keep_past: bool, call: ForwardCall) -> list[Any]:
+        """Compute the call's columns that the batch does not have yet. Returns the outputs that the caller wants."""
+        facts, runner, batch = self._facts, self._runner, self._runner.batch
+        assert batch
+        private = bool(self._why_private(call))
+        kv_differs = private or not self._fingerprint.is_current()
+        padding = _padding(batch, call, facts.layout)
+        shareable_until = [0] * call.rows if kv_differs else call.shareable_until(padding)
+        if call.start and not runner.has_run:
+            _check_prefix_fits(batch, call, shareable_until, kv_differs)
+        always_gathers = bool(facts.gather_reason) or self._fingerprint.is_unrepeatable()
         outputs = []
 
         def run_chunk(start: int, stop: int) -> list[list[int]]:
+            self.gathers = always_gathers or stop > call.plain_until
             output = self._call_model(forward, call.chunk(start, stop))
             if call.wants_output_of(stop):
                 outputs.append(output)
@@ -117,20 +178,22 @@ class ForwardHandler:
             stop=call.stop,
             padding=padding,
             visible=call.mask.to(facts.device) if call.mask is not None and call.has_holes(padding) else None,
-            divisible=call.divisible and not private,
+            divisible_until=call.start
+            if private or _has_holes_in_state(call, padding, facts)
+            else call.divisible_until,
+            shareable_until=shareable_until,
             keep_past=keep_past,
         )
         with self.positions.numbering(call) if self.positions else nullcontext():
             runner.extend(extension, run_chunk)
         self._has_held_tokens = True
-        return call.join(outputs)
+        return outputs
 
     def _check_model(self, model: Any) -> None:
         self._runner.check_open()
         if model is not self._facts.model:
             raise UnsupportedError("this cache belongs to another model's engine")
-        device = self._facts.device.type
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        if autocast_is_on(self._facts.device):
             raise UnsupportedError("autocast is not supported: load the model in the dtype that you want")
 
     def _call_model(self, forward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
@@ -151,17 +214,29 @@ class ForwardHandler:
         return step.attend(query, key, value, scoring, expand)
 
 
-def _padding(batch: Batch, call: ForwardCall) -> list[int]:
+def autocast_is_on(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
+def _has_holes_in_state(call: ForwardCall, padding: list[int], facts: ModelFacts) -> bool:
+    """Recurrent layers ignore the mask in a pass of one column, so a call with holes in its mask must not be cut."""
+    return bool(facts.state) and call.has_holes(padding)
+
+
+def _padding(batch: Batch, call: ForwardCall, layout: Layout) -> list[int]:
     """Each row's leading padding. Once a row has tokens, its padding is fixed."""
     if len(batch.rows) != call.rows:
         raise UnsupportedError(
             f"the cache holds {len(batch.rows)} sequences and the call has {call.rows}: "
             "repeat them with batch_repeat_interleave, or use engine.generate"
         )
-    if call.needs_own_attention:
+    if layout.chunked and not call.has_usual_mask:
+        raise UnsupportedError("a model with chunked attention needs an attention_mask of shape (sequences, tokens)")
+    # The model's own attention may look at padding. Chunks of attention count from a row's first real token, though.
+    if call.plain_until == call.start and not layout.chunked:
         return [row.padding for row in batch.rows]
     masked = call.padding()
-    if any(pad < row.padding for pad, row in zip(masked, batch.rows, strict=True)):
+    if layout.attention and any(pad < row.padding for pad, row in zip(masked, batch.rows, strict=True)):
         raise UnsupportedError("attention_mask shows tokens that were padding before: pass the same mask, extended")
     return [row.padding if row.length else pad for pad, row in zip(masked, batch.rows, strict=True)]
 
@@ -174,10 +249,12 @@ def _check_prefix_fits(batch: Batch, call: ForwardCall, shareable_until: list[in
             "the reused prefix does not fit this call: since cache_for, the weights or adapters have changed, or "
             "the input has grown past the length at which RoPE rescales. Call cache_for again, with the whole input"
         )
-    if call.needs_own_attention or call.ids is None:
+    if call.plain_until == call.start or call.ids is None:
         return
     mask_differs = any(end < call.start for _, end in reused)
-    positions_count_padding = not call.has_positions and any(row.padding for row, _ in reused)
+    positions_count_padding = (
+        batch.store.layout.attention and not call.has_positions and any(row.padding for row, _ in reused)
+    )
     if mask_differs or positions_count_padding:
         raise UnsupportedError(
             "the reused prefix does not fit this call: give cache_for the same attention_mask, and give the model "

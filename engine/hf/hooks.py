@@ -26,6 +26,9 @@ class HookWatcher:
         self._thread: int | None = None
         self.changed_activations = False
 
+    def any_hooks(self) -> bool:
+        return any(_any_foreign([*m._forward_pre_hooks.values(), *m._forward_hooks.values()]) for m in self._modules)
+
     @contextmanager
     def watching(self) -> Iterator[None]:
         self._thread = threading.get_ident()

@@ -5,10 +5,11 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from types import MethodType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, Cache
@@ -18,11 +19,25 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 CACHE_ARGUMENTS = ("cache", "past_key_values")  # The keyword since transformers 5.27, and the earlier one.
 
 
-class PlainMask(NamedTuple):
+def cache_keyword(model: Any) -> str:
+    """The keyword under which a model takes its cache; empty if it takes none."""
+    arguments = inspect.signature(model.forward).parameters
+    return next((name for name in CACHE_ARGUMENTS if name in arguments), "")
+
+
+@dataclass(frozen=True)
+class PlainMask:
     """A stand-in for a mask tensor, which would grow with the context. ``causal`` is false for any other pattern."""
 
     window: int | None
     causal: bool
+
+    def __getitem__(self, index: Any) -> "PlainMask":
+        """Gemma 4 keeps the rows of the last queries for the layers that borrow KV. Any other cut is a new pattern."""
+        everything = slice(None)
+        if index != (everything, everything, slice(index[2].start, None), everything):
+            raise TypeError("a plain mask can only be cut to its last queries")
+        return self
 
 
 class Attend(Protocol):
@@ -48,7 +63,9 @@ class InterceptingCache(Cache):
 
 
 _attend: ContextVar[Attend | None] = ContextVar("kvgauge_attend", default=None)
-_lock = threading.Lock()
+_Route = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+_routes: list[tuple[Any, _Route]] = []
+_lock = threading.RLock()
 _active: dict[tuple[str, int], tuple[int, Callable[[], None]]] = {}
 
 
@@ -86,7 +103,57 @@ def _wrap_forward(model: Any) -> Callable[[], None]:
                 return value.run(self, inner, dict(zip(names, args, strict=False)) | kwargs)
         return inner(*args, **kwargs)
 
-    return _wrap(model, "forward", forward)
+    undo = _wrap(model, "forward", forward)
+    # A compiled wrapper that the engine was not given must not trace it either.
+    reason = "kvgauge's cache cannot be compiled: give the engine the compiled model, or drop fullgraph=True"
+    model.forward = MethodType(torch.compiler.disable(model.forward.__func__, reason=reason), model)  # type: ignore[no-untyped-call]
+    return undo
+
+
+@contextmanager
+def reroute_generate(model: Any, route: _Route) -> Iterator[None]:
+    """Hand the model's calls of ``generate`` to ``route``. If there are several routes, the latest one gets them."""
+    entry = model, route
+    with _applied("generate", model, lambda model: _wrap(model, "generate", _generate)):
+        _routes.append(entry)
+        try:
+            yield
+        finally:
+            _routes.remove(entry)
+
+
+def _generate(model: Any, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    route = next((route for routed, route in _routes[::-1] if routed is model), None)
+    return route(inner, args, kwargs) if route else inner(*args, **kwargs)
+
+
+@contextmanager
+def uncompiled(wrapped: Any, if_compiled: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """If any part of the model is compiled, turn ``torch.compile`` off. A graph cannot hold the engine's bookkeeping.
+
+    Enter this before ``intercept_forward``, whose wrapper hides a compiled ``forward``.
+    """
+
+    def for_model(wrapped: Any) -> Callable[[], None]:
+        stack = ExitStack()
+        if any(map(_is_compiled, wrapped.modules())):
+            if_compiled()
+            stack.enter_context(_applied("compiler", torch.compiler, force_eager))
+        return stack.close
+
+    def force_eager(_: Any) -> Callable[[], None]:
+        stack = ExitStack()
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        return stack.close
+
+    with _applied("compiled", wrapped, for_model):
+        yield
+
+
+def _is_compiled(module: Any) -> bool:
+    forward = vars(module).get("forward")
+    compiled = hasattr(forward, "_torchdynamo_orig_callable") and not getattr(forward, "_torchdynamo_disable", False)
+    return compiled or module._compiled_call_impl is not None
 
 
 @contextmanager

@@ -38,9 +38,9 @@ class RequestPositions:
         if not call.has_positions:
             if not has_images or call.ids is None:
                 call.arguments["position_ids"] = self._text_positions(call)
-            elif call.start:
+            elif call.plain_until:
                 call.arguments["position_ids"] = self._image_positions(call) + self._text_positions(call)[:, :1]
-            # Otherwise the cache is empty, and then the model numbers an image correctly by itself.
+            # Otherwise the call goes whole into an empty cache, and the model numbers an image correctly by itself.
         yield
         if not has_images:
             return
@@ -67,6 +67,8 @@ class RequestPositions:
         for name in ("mm_token_type_ids", "attention_mask"):
             if arguments.get(name) is not None:
                 arguments[name] = arguments[name][:, -call.width :]
+        if arguments.get("attention_mask") is None:  # Without a mask, it would number only one row.
+            arguments["attention_mask"] = torch.ones(call.rows, call.width, dtype=torch.long, device=call.device)
         positions: torch.Tensor = self._model._prepare_position_ids_for_generation(call.ids, arguments)
         return positions
 

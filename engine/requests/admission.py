@@ -32,7 +32,7 @@ class Admission:
         """Wait until ``rows`` sequences of ``tokens`` tokens fit beside those that run, or nothing else runs."""
         layout, counters = self._store.layout, self._store.counters
         # A sliding window can touch two blocks more than it would fill.
-        kept = [min(tokens, (group.window or tokens) + 2 * layout.block_tokens) for group in layout.groups]
+        kept = [min(tokens, (kind.window or tokens) + 2 * layout.block_tokens) for kind in layout.paged]
         blocks = list(map(layout.blocks, kept))
         reservation = Reservation(rows, tails=rows * len(blocks), pages=rows * sum(blocks))
         with self._changed:
@@ -48,7 +48,7 @@ class Admission:
             finally:
                 self._waiting.remove(reservation)
                 self._changed.notify_all()
-            blocks_beside_tails = self._device_left() // reservation.tails - 1
+            blocks_beside_tails = self._device_left() // (reservation.tails or 1) - 1
             reservation.recent = max(0, min(self._store.config.protected_recent_blocks, blocks_beside_tails))
             self._running.append(reservation)
             counters.count_total(active_seqs=rows)

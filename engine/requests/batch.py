@@ -1,5 +1,6 @@
 """The batch: one request's sequences, and the bookkeeping as they grow, shrink and fork."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -20,18 +21,24 @@ class Batch:
     def __init__(self, store: PageStore, rows: int, root: bytes | None, recent: int) -> None:
         self.store, self.root = store, root
         self._layout, self._recent = store.layout, recent
-        self.rows = [BlockTable([[] for _ in store.layout.groups]) for _ in range(rows)]
+        self.rows = [BlockTable([[] for _ in store.layout.paged]) for _ in range(rows)]
         self.columns = 0
+        # A later prompt may diverge anywhere, so each sequence stays resumable at every multiple of this many tokens.
+        self.resume_interval = self._layout.block_tokens * max(
+            1, store.config.prefill_chunk_tokens // self._layout.block_tokens
+        )
         self._pinned: set[KVPage] = set()
 
     def room(self) -> int:
         """The most columns that the next step should add, so that the blocks it fills fit on the device."""
         pages, tiers, size = self.store.counters.pages, self.store.tiers, self._layout.block_tokens
+        if not self._layout.paged:
+            return sys.maxsize
         free = min(tiers.device.slots - pages["fixed_on_device"], tiers.total_slots - pages["held"])
         # A tail that is sealed or shared is copied before it is written.
         tails = [group[-1] for row in self.rows if row.length % size for group in row.pages]
         free -= sum(tail.sealed or tail.ref_count > 1 for tail in tails if tail)
-        new_blocks = max(0, free) // (len(self.rows) * len(self._layout.groups))
+        new_blocks = max(0, free) // (len(self.rows) * len(self._layout.paged))
         left_in_tails = [-row.length % size for row in self.rows]
         # A row with no room at all still gets one block, which then goes to the host.
         return min((left + new_blocks * size) or size for left in left_in_tails)
@@ -52,7 +59,7 @@ class Batch:
 
     def _new_tail(self, group: int, index: int, after: KVPage | None) -> KVPage:
         page = self.store.new_page(group, index, after)
-        self.store.counters.count_total(tail_allocations=self._layout.depth)
+        self.store.counters.count_total(tail_allocations=self._blocks_in(page))
         return page
 
     def _writable(self, page: KVPage | None) -> KVPage:
@@ -85,8 +92,11 @@ class Batch:
         if page.ref_count > 1 or not page.in_memory or page.moving_to:
             return False
         self.store.reopen(page)
-        self.store.counters.count_total(tail_allocations=self._layout.depth)
+        self.store.counters.count_total(tail_allocations=self._blocks_in(page))
         return True
+
+    def _blocks_in(self, page: KVPage) -> int:
+        return len(self._layout.groups[page.group].layers)
 
     def promote(self) -> None:
         """Move pages to the device for as long as it has slots that no request holds."""
@@ -112,15 +122,20 @@ class Batch:
                 row.keys += chain(row.keys[-1] if row.keys else self.root, row.tokens[len(row.keys) * size :], size)
             for index in range(start // size, row.length // size):
                 key = row.keys[index] if index < len(row.keys) else None
-                for group, pages in zip(self._layout.groups, row.pages, strict=True):
+                in_protected_prefix = index < self.store.config.protected_prefix_blocks
+                stops = (*row.resume_at, self.next_interval(index * size))
+                for kind, pages in zip(self._layout.paged, row.pages, strict=True):
                     page = pages[index]
                     assert page
-                    in_protected_prefix = index < self.store.config.protected_prefix_blocks
-                    windows = (self._layout.span(group.first_visible(stop - 1), stop) for stop in row.resume_at)
+                    windows = (self._layout.span(kind.first_visible(stop - 1), stop) for stop in stops)
                     needed_to_resume = any(index in window for window in windows)
                     pages[index] = self.store.seal(page, key, resume_point=in_protected_prefix or needed_to_resume)
-                self.store.counters.count_total(block_seals=len(self._layout.windows))
+                self.store.counters.count_total(block_seals=len(self._layout.attention))
         self.protect()
+
+    def next_interval(self, tokens: int) -> int:
+        """The first multiple of ``resume_interval`` after ``tokens``."""
+        return (tokens // self.resume_interval + 1) * self.resume_interval
 
     def slide(self) -> None:
         """Let go of the blocks that have left their window."""
@@ -129,8 +144,8 @@ class Batch:
         for row in self.rows:
             # The next turn of a chat resumes at the last full block, and needs the window that ends there.
             position = row.length // size * size - 1 if self.root else row.length
-            for group, pages in zip(self._layout.groups, row.pages, strict=True):
-                for index in range(group.first_visible(position) // size - 1, -1, -1):
+            for group, pages in enumerate(row.pages):
+                for index in reversed(range(self._layout.needed(group, position).start)):
                     if (page := pages[index]) is None or index < self.store.config.protected_prefix_blocks:
                         break
                     pages[index] = None
@@ -142,7 +157,7 @@ class Batch:
                 self.store.release(page, left_window=True)
             if page.dropped:
                 self.count_passed(rows, page.group, size)
-                self.store.counters.count_total(discarded_sliding_blocks=self._layout.depth)
+                self.store.counters.count_total(discarded_sliding_blocks=self._blocks_in(page))
 
     def count_passed(self, rows: Sequence[BlockTable], group: int, tokens: int) -> None:
         """Count tokens that the window has left behind as cached, for as long as one of these rows is in the batch."""
@@ -174,7 +189,7 @@ class Batch:
         """Keep the first ``columns`` columns."""
         lengths = [max(0, columns - row.padding) for row in self.rows]
         for row, length in zip(self.rows, lengths, strict=True):
-            for group, pages in zip(self._layout.groups, row.pages, strict=True):
+            for group, pages in enumerate(row.pages):
                 if not all(pages[index] for index in self._layout.needed(group, length)):
                     raise UnsupportedError(
                         f"cannot crop to {columns} tokens: the sliding window has discarded blocks that they need. "
@@ -194,7 +209,22 @@ class Batch:
         for page in sorted(leaving, key=lambda page: -page.index):
             self.store.release(page)
         if not columns:
+            self.release_checkpoints()
             self._forget_passed(self.rows)
+
+    def release_checkpoints(self) -> None:
+        for row in self.rows:
+            pages, row.checkpoint = row.checkpoint, ()
+            for page in reversed(pages):
+                self.store.release(page)
+
+    def join(self, others: Sequence["Batch"]) -> None:
+        """Take over the rows of batches that have all reached one column. This one must be empty."""
+        self.rows, self.columns = [row for other in others for row in other.rows], others[0].columns
+        self.protect()
+        for other in others:
+            other.rows = []
+            other.protect()
 
     def select(self, indices: Sequence[int]) -> None:
         """Keep these rows, in this order. One that is named twice shares its pages until it writes."""

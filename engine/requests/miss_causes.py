@@ -6,6 +6,7 @@ from typing import Literal
 
 from ...reports.types import MissCause
 from ..layout.groups import Layout
+from ..layout.kinds import FullAttention
 from ..telemetry.losses import Loss
 
 # What became of one page. None means that the engine has no record of it.
@@ -27,7 +28,8 @@ def causes_of(
         blocks.pop()
     losses = [_loss_of(layout, fates) for fates in blocks]
     # With no loss, either a window discarded blocks to save room, or only the last token is left, as it always is.
-    all_cached = all(fate == "cached" for fates in blocks for fate in fates)
+    # A checkpoint that was never taken is no loss.
+    all_cached = all(fate == "cached" for fates in blocks for fate in fates[: len(layout.paged)])
     cause: MissCause = next(filter(None, losses), "first_seen" if all_cached else "evicted")
 
     missed: Counter[MissCause] = Counter()
@@ -41,7 +43,7 @@ def causes_of(
 def _loss_of(layout: Layout, fates: Sequence[Fate]) -> MissCause | None:
     """Why a block that was computed before is missing. Layers with full attention come first."""
     for group, fate in zip(layout.groups, fates, strict=True):
-        if fate is None and not group.window:
+        if fate is None and isinstance(group.kind, FullAttention):
             return "cleared"  # It went before this engine started, while the blocks after it stayed on disk.
         if fate is not None and fate != "cached" and fate != "passed":
             return fate

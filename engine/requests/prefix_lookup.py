@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+import torch
+
 from ...reports.tiers import TIERS, Tier
 from ...reports.types import MissCause
 from ..blocks.block_table import BlockTable
@@ -15,8 +17,9 @@ from ..blocks.store import PageStore
 from ..errors import LostCopyError, StorageError
 from ..prompt_cache import LoadedPromptCaches
 from ..telemetry.forecast import HitForecast
-from ..telemetry.misses import MissCounter
+from ..telemetry.misses import count_misses
 from .batch import Batch
+from .checkpoints import LiveState, read_piece
 from .miss_causes import Fate, causes_of
 
 logger = logging.getLogger(__name__)
@@ -45,26 +48,32 @@ class PrefixLookup:
         self._store, self._layout = store, store.layout
         self._unreadable: set[tuple[bytes | None, int]] = set()  # Left out of this lookup, and tried in the next.
         self.prompt_caches = LoadedPromptCaches(store.layout, store.counters)
-        self._misses = MissCounter(store.counters)
+        self._full = [group for group, kind in enumerate(store.layout.paged) if not kind.window]
         self.forecast: HitForecast | None = None
-        if not store.layout.sliding:
+        if not (store.layout.sliding or store.layout.states):
             tiers = [tier for tier, backend in store.tiers.backends.items() if backend.slots]
             self.forecast = HitForecast(store.counters, store.layout.block_tokens, tiers, store.reusable_slots)
             restored = sorted(store.catalog.pages, key=lambda page: -page.last_used)
             self.forecast.used([page.key for page in restored if page.key])
 
-    def attach(self, batch: Batch, prompts: Sequence[LookupPrompt], max_columns: int) -> None:
+    def attach(self, batch: Batch, prompts: Sequence[LookupPrompt], max_columns: int, state: LiveState | None) -> None:
         """Fill an empty batch with as many columns as all of its prompts have cached, up to ``max_columns``."""
         assert batch.root
         self._unreadable.clear()
         size = self._layout.block_tokens
         chains = {prompt: chain(batch.root, prompt.tokens, size) for prompt in prompts}
         for row, prompt in zip(batch.rows, prompts, strict=True):
-            known = 0 if self._layout.groups[0].window else self._leading_blocks(chains[prompt])
+            known = self._leading_blocks(chains[prompt]) if self._full else 0
             row.resume_at = (known * size, len(chains[prompt]) * size)
-        while (found := self._take(batch, prompts, chains, self._cached_columns(chains, max_columns))) is None:
+            if state:
+                # The same prompt again must compute its last token, and so cannot use a checkpoint after that.
+                protected = self._store.config.protected_prefix_blocks
+                row.resume_at += ((len(prompt.tokens) - 1) // size * size, protected * size)
+        while True:
+            found = self._take(batch, prompts, chains, self._cached_columns(chains, max_columns))
+            if found is not None and (state is None or self._resume(batch, state)):
+                break
             batch.truncate(0)
-        batch.protect()
 
         # Beams and samples of one prompt count as one lookup.
         lookups = dict(zip(prompts, batch.rows, strict=True))
@@ -72,31 +81,37 @@ class PrefixLookup:
         for prompt, row in lookups.items():
             missed += self._missed(prompt, chains[prompt], row.length, max_columns - prompt.padding)
         hits: Counter[str] = Counter()
+        for row in lookups.values():
+            hits["query_tokens"] += row.length
+            self._count_hits(row, found, hits)
+        batch.release_checkpoints()
+        batch.protect()
         with self._store.counters.lock:
             for prompt, row in lookups.items():
-                hits["query_tokens"] += row.length
-                self._count_hits(row, found, hits)
                 same_prompt = [each for each, its in zip(batch.rows, prompts, strict=True) if its == prompt]
                 for group, pages in enumerate(row.pages):
                     gone = sum(not self._store.catalog.find(key, group) for key in chains[prompt][: len(pages)])
                     batch.count_passed(same_prompt, group, gone * size)
             self._store.counters.count_total(**hits)
-            self._misses.count(missed)
+            count_misses(self._store.counters, missed)
         if self.forecast:
             for prompt, keys in chains.items():
                 tokens = len(prompt.tokens) + len(prompt.rest)
                 self.forecast.looked_up(keys, tokens, max(0, max_columns - prompt.padding))
 
+    def explain_bypass(self, reason: str) -> None:
+        self._store.warn_once(logger, f"a prompt bypassed the prefix cache, since {reason}")
+
     def bypass(self, tokens: int, reason: str) -> None:
         """Count the prompt tokens of a call that cannot use the cache at all."""
-        self._misses.explain_bypass(reason)
-        self._misses.count({"bypassed": tokens})
+        self.explain_bypass(reason)
+        count_misses(self._store.counters, {"bypassed": tokens})
         if self.forecast:
             self.forecast.looked_up([], tokens, 0)
 
     def withhold(self, root: bytes, prompts: Sequence[LookupPrompt], reason: str) -> None:
         """Note that the blocks of prompts that were looked up stay private, so that a repeat is not taken for new."""
-        self._misses.explain_bypass(reason)
+        self.explain_bypass(reason)
         for prompt in prompts:
             for key in chain(root, prompt.tokens, self._layout.block_tokens):
                 if self._fate_of(key, 0) != "cached":
@@ -107,12 +122,10 @@ class PrefixLookup:
         reusable = max(hit, self._longest_prefix(keys, len(prompt.tokens) + len(prompt.rest) - 1))
         missed = causes_of(self._layout, keys, reusable, len(prompt.tokens), self._fate_of)
         missed["bypassed"] += reusable - hit + len(prompt.rest)
-        if prompt.rest:
-            self._misses.explain_bypass("it has tokens after a hole in the attention mask or an unusual position id")
         if reusable > max(hit, max_tokens):
-            self._misses.explain_bypass("the call asks for outputs at tokens that are cached")
+            self.explain_bypass("the call asks for outputs at tokens that are cached")
         elif reusable > hit:
-            self._misses.explain_bypass("the rows of a batch resume at one column, and another row had less cached")
+            self.explain_bypass("the rows of a batch resume at one column, and another row had less cached")
         return missed
 
     def _fate_of(self, key: bytes, group: int) -> Fate:
@@ -126,12 +139,14 @@ class PrefixLookup:
     def _count_hits(self, row: BlockTable, found: dict[KVPage, Tier], hits: Counter[str]) -> None:
         """Count each token for the slowest tier that any layer got it from.
 
-        A block that lies behind every sliding window was not read at all, and counts for the next block's tier.
+        A block that lies behind every sliding window was not read at all, and counts for the next block's tier. A
+        checkpoint stands for every token.
         """
         size, tier = self._layout.block_tokens, TIERS[0]
+        checkpoint = [found[page] for page in row.checkpoint]
         for index in reversed(range(self._layout.blocks(row.length))):
             tiers = [found[page] for pages in row.pages if (page := pages[index])]
-            tier = max(tiers, key=TIERS.index, default=tier)
+            tier = max(tiers + checkpoint, key=TIERS.index, default=tier)
             hits[f"hit_{tier}"] += min(size, row.length - index * size)
 
     def _has(self, key: bytes, group: int) -> bool:
@@ -141,9 +156,8 @@ class PrefixLookup:
 
     def _leading_blocks(self, keys: list[bytes]) -> int:
         """How many leading blocks every full-attention layer has."""
-        full = [number for number, group in enumerate(self._layout.groups) if not group.window]
         for index, key in enumerate(keys):
-            if not all(self._has(key, group) for group in full):
+            if not all(self._has(key, group) for group in self._full):
                 return index
         return len(keys)
 
@@ -151,9 +165,10 @@ class PrefixLookup:
         """The most tokens from which one prompt can resume: every layer has all that it can see from there."""
         layout, size = self._layout, self._layout.block_tokens
         tokens = max(0, min(max_tokens, self._leading_blocks(keys) * size))
-        sliding = [(number, group) for number, group in enumerate(layout.groups) if group.window]
+        others = [(number, group.kind) for number, group in enumerate(layout.groups) if number not in self._full]
         while tokens and not all(
-            self._has(keys[index], number) for number, group in sliding for index in layout.needed(group, tokens)
+            kind.resumes_at(tokens, size) and all(self._has(keys[index], group) for index in kind.needed(tokens, size))
+            for group, kind in others
         ):
             tokens = (tokens - 1) // size * size
         return tokens
@@ -182,23 +197,47 @@ class PrefixLookup:
                 list(prompt.tokens[: row.length]),
                 chains[prompt][: row.length // layout.block_tokens],
             )
-            row.pages = [[None] * layout.blocks(row.length) for _ in layout.groups]
-            needed = [(index, n) for n, group in enumerate(layout.groups) for index in layout.needed(group, row.length)]
+            row.pages = [[None] * layout.blocks(row.length) for _ in layout.paged]
+            needed = [(index, g) for g in range(len(layout.groups)) for index in layout.needed(g, row.length)]
             for index, group in sorted(needed):
                 if page := store.catalog.find(chains[prompt][index], group):
                     store.hold(page, index, resume_point=True)
-                    row.pages[group][index], found[page] = page, page.tier
+                    row.place(page)
+                    found[page] = page.tier
                 else:
                     in_prompt_caches.append((row, chains[prompt][index], group, index))
         # All pages are held before any is loaded, so that making room for one cannot evict another.
         if not self._verify(list(found)):
             return None
         for row, key, group, index in in_prompt_caches:
-            page = self._import(key, group, index, row.pages[group][index - 1] if index else None)
+            after = row.pages[group][index - 1] if index and group not in layout.pieces else None
+            page = self._import(key, group, index, after)
             if page is None:
                 return None
-            row.pages[group][index], found[page] = page, "disk"
+            row.place(page)
+            found[page] = "disk"
         return found
+
+    def _resume(self, batch: Batch, state: LiveState) -> bool:
+        """Set the live state from the rows' checkpoints. Returns false if one could not be read."""
+        if not batch.columns:
+            return True
+        # A row that is still in its padding has a state of zeros.
+        packed = self._store.tiers.device.data.new_zeros(len(batch.rows), self._layout.state_bytes, dtype=torch.uint8)
+        for row, target in zip(batch.rows, packed, strict=True):
+            for page in row.checkpoint:
+                try:
+                    read_piece(self._store, page, target)
+                except StorageError as error:
+                    self._read_failed(page, error)
+                    return False
+        state.unpack(list(packed))
+        return True
+
+    def _read_failed(self, page: KVPage, error: StorageError) -> None:
+        if not isinstance(error, LostCopyError):
+            self._unreadable.add((page.key, page.group))
+        self._store.read_failed(page, error)
 
     def _verify(self, pages: list[KVPage]) -> bool:
         """Promote the pages that fit on the device, and check the stored copies of the rest."""
@@ -217,9 +256,7 @@ class PrefixLookup:
                 if not page.in_memory:
                     store.tiers[page.tier].check(page.address)
             except StorageError as error:
-                if not isinstance(error, LostCopyError):
-                    self._unreadable.add((page.key, page.group))
-                store.read_failed(page, error)
+                self._read_failed(page, error)
                 return False
             previous_slot = page.device_slot
         return True

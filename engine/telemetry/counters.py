@@ -30,6 +30,8 @@ _MEASURED = {
     "attention_scratch_peak_bytes",
 }
 _LAYER_FIGURES = [name for name in LAYER_FIELDS if name in _MEASURED]
+_SCRATCH = "attention_scratch_peak_bytes"
+_BYTES = [name for name in _LAYER_FIGURES if name.endswith("_bytes") and name != _SCRATCH]
 # Each peak, with the gauge that it follows.
 _PEAKS = {
     **{f"peak_{tier}_bytes": f"current_{tier}_bytes" for tier in RESIDENCY_TIERS},
@@ -52,6 +54,8 @@ _QUEUE = ("queue_capacity", "queue_peak_occupancy", "queue_backpressure")
 
 class Counters:
     """The figures of one engine. The layers of a group move together, so one set of figures serves for all of them.
+
+    A group's bytes are those of all its layers together. Its other figures hold for each of its layers.
 
     ``lock`` is held only for arithmetic. Hold it across several calls if a report must show all of them or none.
     """
@@ -86,11 +90,11 @@ class Counters:
 
     def note_peaks(self) -> None:
         for peak, gauge in _PEAKS.items():
-            now = sum(stats[gauge] for stats in self.by_group) * self._layout.depth + self._no_layer[gauge]
+            now = sum(stats[gauge] for stats in self.by_group) + self._no_layer[gauge]
             self.totals[peak] = max(self.totals[peak], now)
 
     def count(self, group: int | None, **amounts: int) -> None:
-        """Add to each layer of ``group``, or with ``None`` to the overflow row."""
+        """Add to the figures of ``group``, or with ``None`` to the overflow row."""
         with self.lock:
             (self._no_layer if group is None else self.by_group[group]).update(amounts)
 
@@ -100,7 +104,7 @@ class Counters:
 
     def promoted(self, group: int, source: Tier, blocks: int, tokens: int) -> None:
         """Count blocks that were needed on the device and had to come from ``source``."""
-        size = tokens * self._layout.token_bytes
+        size = self._layout.content_bytes(group, tokens)
         self.count(group, demand_misses=blocks, transfer_bytes=size, **{f"{source}_promotions": blocks})
 
     def waited(self, group: int, seconds: float) -> None:
@@ -118,29 +122,43 @@ class Counters:
             figures[name] = max(figures[name], value)
 
     def residency(self) -> CacheResidencyReport:
-        layout = self._layout
         with self.lock:
-            waits = [seconds / layout.depth for seconds in self._waited]
-            groups = [_row(stats, waited) for stats, waited in zip(self.by_group, waits, strict=True)]
+            groups = [_row(stats, waited) for stats, waited in zip(self.by_group, self._waited, strict=True)]
             no_layer, totals, late = _row(self._no_layer, 0.0), self.totals.copy(), self._late_prefetches.copy()
-            if self._pinned_host_bytes:
-                no_layer["current_host_bytes"] += self._pinned_host_bytes - self.pages["host"] * layout.page_bytes
-        rows = [groups[layout.places[layer][0]] for layer in range(len(layout.windows))]
+        if self._pinned_host_bytes:
+            no_layer["current_host_bytes"] += self._pinned_host_bytes - sum(g["current_host_bytes"] for g in groups)
+        rows = self._layer_rows(groups)
         for layer, blocks in late.items():
             rows[layer] = rows[layer] | {"in_flight_waits": rows[layer]["in_flight_waits"] + blocks}
-        shown, folded = rows[:MAX_LAYER_ROWS], rows[MAX_LAYER_ROWS:]
-        overflow = _total([*folded, no_layer])
-        figures = _total([*shown, overflow])
+        shown, folded = sorted(rows)[:MAX_LAYER_ROWS], sorted(rows)[MAX_LAYER_ROWS:]
+        overflow = _total([*(rows[layer] for layer in folded), no_layer])
+        figures = _total([*(rows[layer] for layer in shown), overflow])
         # The overflow row sums its layers' tokens, as the sidecar does when it folds rows. The total is one layer's.
-        figures["logical_cached_tokens"] = max(row["logical_cached_tokens"] for row in rows)
+        tokens = (rows[layer]["logical_cached_tokens"] for layer in self._layout.attention)
+        figures["logical_cached_tokens"] = max(tokens, default=None)
+        for layer in rows.keys() - self._layout.attention.keys():  # A checkpoint is not made of tokens.
+            rows[layer] = rows[layer] | {"logical_cached_tokens": None}
         queue = _QUEUE if totals["queue_capacity"] else ()
         figures |= {name: totals[name] for name in (*_PEAKS, *_EVENTS, *queue)}
         return CacheResidencyReport(
             **figures,
-            per_layer=[CacheLayerResidencyReport(n, CacheLayerResidencyStats(**row)) for n, row in enumerate(shown)],
+            per_layer=[CacheLayerResidencyReport(layer, CacheLayerResidencyStats(**rows[layer])) for layer in shown],
             per_layer_overflow_layers=len(folded),
             per_layer_overflow=CacheLayerResidencyStats(**overflow),
         )
+
+    def _layer_rows(self, groups: list[dict[str, Any]]) -> dict[int, dict[str, Any]]:
+        """Each layer's share of its groups' figures. A layer that stores nothing has no row."""
+        rows: dict[int, dict[str, Any]] = {}
+        for group, figures in zip(self._layout.groups, groups, strict=True):
+            whole, wait = sum(group.sizes), figures["transfer_wait"] / len(group.layers)
+            shares = {
+                size: figures | {name: figures[name] * size // whole for name in _BYTES} | {"transfer_wait": wait}
+                for size in set(group.sizes)
+            }
+            for layer, size in zip(group.layers, group.sizes, strict=True):
+                rows[layer] = _total([rows[layer], shares[size]]) if layer in rows else shares[size]
+        return rows
 
 
 def _row(stats: Counter[str], waited: float) -> dict[str, Any]:
@@ -149,4 +167,4 @@ def _row(stats: Counter[str], waited: float) -> dict[str, Any]:
 
 def _total(rows: list[dict[str, Any]]) -> dict[str, Any]:
     sums = {name: sum([row[name] for row in rows]) for name in _LAYER_FIGURES}
-    return sums | {"attention_scratch_peak_bytes": max(row["attention_scratch_peak_bytes"] for row in rows)}
+    return sums | {_SCRATCH: max(row[_SCRATCH] for row in rows)}

@@ -70,7 +70,8 @@ class ReportBuilder:
     def _tier(self, tier: Tier) -> TierReport:
         backend, pages = self.tiers[tier], self.counters.pages
         layout, budget = backend.layout, backend.budget
-        tokens = backend.slots // len(layout.groups) * layout.block_tokens
+        # A checkpoint takes the same room after any number of tokens, so a model without attention has no such figure.
+        tokens = backend.slots // len(layout.paged) * layout.block_tokens if layout.paged else None
         report = TierReport(capacity_bytes=budget, capacity_tokens=tokens)
         if budget:
             report.pinned_ratio = pages[f"held_{tier}"] * layout.page_bytes / budget

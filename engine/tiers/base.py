@@ -22,7 +22,7 @@ class StoredPage(NamedTuple):
 
 
 class TierBackend(ABC):
-    """A fixed number of slots, each holding the bytes of one page: a tensor ``[level, token, head, size]``.
+    """A fixed number of slots, each holding the bytes of one page: a tensor ``[level, token, number]``.
 
     A backend only stores bytes. The engine decides what goes where, and counts it. The five abstract members are all
     that a tier needs; the others have defaults for a tier that keeps nothing between processes.
@@ -66,12 +66,21 @@ class TierBackend(ABC):
         """How much of the budget other models' data takes. ``allocate`` may reclaim it, so it counts as free."""
         return 0
 
+    @property
+    def has_spare_slot(self) -> bool:
+        """Whether a page fits without reclaiming anything."""
+        return (self.free - 1) * self.slot_bytes(self.layout) >= self.foreign_bytes
+
+    def has(self, address: Address) -> bool:
+        """A cheap check that a written page is still there. It does not read the page."""
+        return True
+
     def read_page(self, address: Address, target: torch.Tensor) -> None:
         self.read(address, enumerate(target))
 
     def check(self, address: Address) -> None:
         """Raise as ``read`` would, using only one block of memory."""
-        block = torch.empty(self.layout.block_shape, dtype=self.layout.dtype)
+        block = torch.empty(self.layout.block_shape, dtype=self.layout.dtype, device="cpu")
         self.read(address, ((level, block) for level in range(self.layout.depth)))
 
     def restore(self) -> list[StoredPage]:

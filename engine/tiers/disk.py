@@ -1,63 +1,50 @@
 """The disk tier: one file for each page, in a folder that one engine owns at a time."""
 
-import errno
-import fcntl
+import logging
 import os
-import re
-import struct
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from pathlib import Path
-from typing import BinaryIO
 
 import torch
 
 from ..config import CacheConfig
-from ..errors import LostCopyError, StorageError
-from ..hashing import CHECKSUM_BYTES, KEY_BYTES, checksum, tensor_bytes
 from ..layout.groups import Layout
 from .base import StoredPage, TierBackend
+from .disk_files import NAME, READ_FLAGS, FileFormat, file_name, unlink
+from .disk_folder import LockedFolder
+from .disk_upgrade import upgrade
 
-FORMAT_VERSION = 1
-_MAX_ENGINES = 256
+logger = logging.getLogger(__name__)
+
 _MAX_READ_THREADS = 4
 _MIN_BYTES_PER_THREAD = 1 << 20  # Below this, handing a read to another thread costs more than it saves.
 _READ_AHEAD_STEP = 128 << 10  # Linux cuts a read-ahead request at the device's limit, which may be this low.
-_READ_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-# What the system says when a file is gone, or when something else has taken its place.
-_NOT_OUR_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENXIO, errno.ESPIPE)
-_HEADER = struct.Struct("<8sIIQ")  # Magic, format version, number of blocks, bytes in a block.
-_NAME = re.compile(rf"([0-9a-f]{{16}})-(\d+)-([0-9a-f]{{{2 * KEY_BYTES}}})\.(kv|live)(\.part)?", re.ASCII)
+
+
+def _format_of(layout: Layout) -> FileFormat:
+    return FileFormat(1 if layout.fits_format_1 else 2, layout.depth, layout.block_bytes)
 
 
 class DiskTier(TierBackend):
-    """A tier of files. An address is a file name: the layout's tag, the layer group and the key.
-
-    A file is a header, then each layer's block followed by a checksum that also covers the file's name. Files are not
-    synced: after a power cut, a torn file fails its checksum and is computed again.
-    """
+    """A tier of files. An address is a file name: the layout's tag, the layer group and the key."""
 
     def __init__(self, config: CacheConfig, budget: int, layout: Layout) -> None:
         super().__init__(budget, layout)
-        self._header = _HEADER.pack(b"KVGAUGE\0", FORMAT_VERSION, layout.depth, layout.block_bytes)
-        self._file_bytes = self.slot_bytes(layout)
+        self._format, self._file_bytes = _format_of(layout), self.slot_bytes(layout)
         self._used_slots = 0
+        # The slots that bear each name. There are two while a page leaves memory during its copy in the background.
+        self._names: Counter[str] = Counter()
         self._foreign: deque[tuple[str, int]] = deque()  # Files of models with another layout, oldest first.
         self._foreign_bytes = 0
         self._readers = ThreadPoolExecutor(_MAX_READ_THREADS - 1, thread_name_prefix="kvgauge-read")
         assert config.disk_path
-        try:
-            folder = os.path.expanduser(config.disk_path)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
-            self.folder, self._lock = _lock_folder(Path(folder).absolute())
-        except OSError as error:
-            fix = "" if error.errno == errno.EMFILE else ". Name a folder you can write to"
-            raise StorageError(f"cannot use disk_path {config.disk_path}: {_cause(error)}{fix}") from None
+        self._folder = LockedFolder(config.disk_path)
 
     @classmethod
     def slot_bytes(cls, layout: Layout) -> int:
-        return _HEADER.size + layout.depth * (layout.block_bytes + CHECKSUM_BYTES)
+        return _format_of(layout).file_bytes
 
     @property
     def free(self) -> int:
@@ -72,9 +59,10 @@ class DiskTier(TierBackend):
 
     def restore(self) -> list[StoredPage]:
         """Also deletes what a crash left behind, and the oldest files that exceed the budget."""
+        upgrade(self._folder.path, self.layout, self._format)
         found = []
-        for entry in os.scandir(self.folder):
-            if (match := _NAME.fullmatch(entry.name)) and entry.is_file(follow_symlinks=False):
+        for entry in os.scandir(self._folder.path):
+            if (match := NAME.fullmatch(entry.name)) and entry.is_file(follow_symlinks=False):
                 stat = entry.stat()
                 found.append((stat.st_mtime_ns, entry.name, stat.st_size, match))
         restored = []
@@ -86,6 +74,7 @@ class DiskTier(TierBackend):
                 self._unlink(name)
             elif ours:
                 self._used_slots += 1
+                self._names[name] += 1
                 restored.append(page)
             else:
                 self._foreign.appendleft((name, size))
@@ -94,13 +83,7 @@ class DiskTier(TierBackend):
 
     def _is_well_formed(self, page: StoredPage, size: int) -> bool:
         known_group = page.group < len(self.layout.groups)
-        return known_group and size == self._file_bytes and page.address == self._name(page.group, page.key)
-
-    def _name(self, group: int, key: bytes | None) -> str:
-        """A private page's file ends in ``.live``, since it is of no use to the next process."""
-        if key is None:
-            return f"{self.layout.tag}-{group}-{os.urandom(KEY_BYTES).hex()}.live"
-        return f"{self.layout.tag}-{group}-{key.hex()}.kv"
+        return known_group and size == self._file_bytes and page.address == file_name(self.layout.tag, *page[1:])
 
     def allocate(self, group: int, key: bytes | None, after: str | None = None) -> str:
         self._used_slots += 1
@@ -108,42 +91,26 @@ class DiskTier(TierBackend):
             name, size = self._foreign.popleft()
             self._unlink(name)
             self._foreign_bytes -= size
-        return self._name(group, key)
+        self._names[name := file_name(self.layout.tag, group, key)] += 1
+        return name
 
     def release(self, address: str) -> None:
-        self._unlink(address)
         self._used_slots -= 1
+        self._names[address] -= 1
+        if not self._names[address]:
+            del self._names[address]
+            self._unlink(address)
+
+    def has(self, address: str) -> bool:
+        return os.path.lexists(self._folder.path / address)
 
     def write(self, address: str, blocks: torch.Tensor) -> None:
-        """The file appears whole or not at all. If the write fails, an older file of that name stays."""
-        part = self.folder / f"{address}.part"
-        try:
-            with os.fdopen(_create(part), "wb") as file:
-                file.write(self._header)
-                for level, block in enumerate(blocks):
-                    data = tensor_bytes(block.cpu())
-                    file.write(data)
-                    file.write(checksum(f"{address}/{level}", data))
-            part.replace(self.folder / address)
-        except OSError as error:
-            self._unlink(part.name)
-            raise StorageError(f"cannot write to {self.folder}: {_cause(error)}") from None
+        if self._folder.renew():
+            logger.warning("the disk tier's folder was deleted. It has been made again, as %s", self._folder.path)
+        self._format.write(self._folder.path / address, blocks)
 
     def read(self, address: str, targets: Iterable[tuple[int, torch.Tensor]]) -> None:
-        path = f"{self.folder}/{address}"
-        try:
-            descriptor = os.open(path, _READ_FLAGS)
-            try:
-                intact = os.pread(descriptor, _HEADER.size, 0) == self._header and all(
-                    self._read_block(descriptor, address, level, target) for level, target in targets
-                )
-            finally:
-                os.close(descriptor)
-        except OSError as error:
-            kind = LostCopyError if error.errno in _NOT_OUR_FILE else StorageError
-            raise kind(f"cannot read {path}: {_cause(error)}") from None
-        if not intact:
-            raise LostCopyError(f"{path} is damaged: it does not match its checksum")
+        self._format.read(self._folder.path, address, targets)
 
     def read_page(self, address: str, target: torch.Tensor) -> None:
         """Several threads share the levels, because copying and checking take longer than a fast disk does."""
@@ -159,20 +126,9 @@ class DiskTier(TierBackend):
         for other in others:
             other.result()
 
-    def _read_block(self, descriptor: int, name: str, level: int, target: torch.Tensor) -> bool:
-        """Returns whether the block is intact."""
-        buffer = target if target.is_cpu else torch.empty_like(target, device="cpu")
-        data, stored_checksum = tensor_bytes(buffer), bytearray(CHECKSUM_BYTES)
-        size = len(data) + CHECKSUM_BYTES
-        if os.preadv(descriptor, [data, stored_checksum], _HEADER.size + level * size) != size:
-            return False
-        if buffer is not target:
-            target.copy_(buffer)
-        return checksum(f"{name}/{level}", data) == stored_checksum
-
     def read_ahead(self, address: str) -> None:
         with suppress(AttributeError, OSError):  # macOS has no posix_fadvise.
-            descriptor = os.open(self.folder / address, _READ_FLAGS)
+            descriptor = os.open(self._folder.path / address, READ_FLAGS)
             try:
                 for offset in range(0, self._file_bytes, _READ_AHEAD_STEP):
                     os.posix_fadvise(descriptor, offset, _READ_AHEAD_STEP, os.POSIX_FADV_WILLNEED)
@@ -181,44 +137,14 @@ class DiskTier(TierBackend):
 
     def record_last_use(self, address: str, nanoseconds: int) -> None:
         with suppress(OSError):
-            os.utime(self.folder / address, ns=(nanoseconds, nanoseconds))
+            os.utime(self._folder.path / address, ns=(nanoseconds, nanoseconds))
 
     def close(self) -> None:
         self._readers.shutdown()
-        # Closing alone would not unlock the folder while a forked worker has a copy of the descriptor.
-        fcntl.flock(self._lock, fcntl.LOCK_UN)
-        self._lock.close()
+        self._folder.close()
 
     def _unlink(self, name: str) -> None:
-        with suppress(OSError):
-            (self.folder / name).unlink()
-
-
-def _cause(error: OSError) -> str:
-    fix = " (close some, or raise the limit with ulimit -n)" if error.errno == errno.EMFILE else ""
-    return f"{error.strerror}{fix}"
-
-
-def _create(path: Path) -> int:
-    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
-
-
-def _lock_folder(path: Path) -> tuple[Path, BinaryIO]:
-    """Lock the first numbered folder that no other engine holds. The lock ends with the process, however it ends."""
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    for number in range(_MAX_ENGINES):
-        folder = path / f"blocks-v{FORMAT_VERSION}-{number}"
-        folder.mkdir(mode=0o700, exist_ok=True)
-        if folder.stat().st_uid != os.geteuid():
-            continue
-        lock = os.fdopen(_create(folder / "lock"), "wb")
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            lock.close()
-        else:
-            return folder, lock
-    raise OSError(0, f"its {_MAX_ENGINES} folders are in use, or belong to other users")
+        unlink(self._folder.path / name)
 
 
 BACKEND = DiskTier

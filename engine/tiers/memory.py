@@ -31,6 +31,7 @@ class MemoryTier(TierBackend):
             self._taken = bytearray(self.slots)
         except (RuntimeError, MemoryError, TypeError):
             raise BudgetError(f"cannot allocate {format_size(budget)} on {device}: lower {name}_budget") from None
+        self.uses = [0] * self.slots  # How often each slot has been taken, by which a reader without the lock can tell.
         unpin = copier.pin(self.data) if name == "host" and self.slots else None
         self._unpin = weakref.finalize(self, unpin) if unpin else None
         self.pinned_bytes = self.data.nbytes if unpin else 0
@@ -46,6 +47,7 @@ class MemoryTier(TierBackend):
             slot = self._taken.index(0)
         self._taken[slot] = 1
         self._free -= 1
+        self.uses[slot] += 1
         return slot
 
     def release(self, address: int) -> None:

@@ -70,6 +70,17 @@ def test_a_second_run_reuses_the_disk(generate, tmp_path):
     assert reused == [{"device": 0, "host": 0, "disk": 0}, {"device": 0, "host": 0, "disk": 36}]
 
 
+def test_sigterm_in_the_middle_of_an_answer_leaves_the_prompt_on_disk(generate, folder, tmp_path):
+    flags = ["--model", folder, "--block-tokens=4", "--disk-budget=10%", f"--disk-path={tmp_path}", "--json"]
+    command = [sys.executable, "-m", "kvgauge.cli", "generate", *flags, "--max-new-tokens=600", *[PROMPT] * 50]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        process.stdout.readline()  # The second answer has begun, so the engine has never been idle.
+        process.terminate()
+        _, errors = process.communicate(timeout=60)
+    assert (process.returncode, "Traceback" in errors) == (1, False)
+    assert rows(generate(PROMPT, *flags))[0]["reused_tokens"] == {"device": 0, "disk": 35}
+
+
 def test_without_reuse_there_is_no_figure(generate):
     assert rows(generate(PROMPT, "--json", "--disable-radix-cache", "--temperature", "1"))[0]["reused_tokens"] is None
 
@@ -122,7 +133,7 @@ def test_push(generate):
         (("--prompt-file", "nothing.txt"), "cannot read nothing.txt: No such file"),
         (("a", "--max-new-tokens", 5000), "passes the model's limit of 4096"),
         (("a", "--device-budget", "100"), "--device-budget is 100 B, and this model needs at least 2048 bytes"),
-        (("a" * 50, "--device-budget", "4KiB"), "the tiers are full (--device-budget 4 KiB"),
+        (("a" * 50, "--device-budget", "4KiB"), "more than all tiers hold (--device-budget 4 KiB"),
         (("a", "--disk-budget", "1GB"), "--disk-budget needs --disk-path"),
         (("a", "--prefix-cache-backend", "lmcache"), "use hierarchical instead"),
         (

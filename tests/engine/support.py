@@ -12,6 +12,7 @@ import transformers
 from kvgauge.engine import CacheConfig, CacheEngine
 from kvgauge.engine.hf.probe import probe_model
 from kvgauge.reports import CacheLayerResidencyStats
+from tests.models.tiny import build_tiny
 from tests.support.tools import missing
 
 torch.set_num_threads(1)
@@ -63,9 +64,13 @@ FAMILIES = {
     "gpt2": ("gpt2", {}),
     "bloom": ("bloom", {}),
 }
+# These have recurrent state, shared KV or chunked attention. They take the same helpers, and come from build_tiny.
+NEWER_FAMILIES = ("qwen3_next", "falcon_h1", "jamba", "lfm2", "mamba2", "gemma4_text", "llama4_text")
 
 
 def build(family="llama", seed=0, dtype=torch.float32, **changes):
+    if family in NEWER_FAMILIES and not changes:
+        return build_tiny("causal", family, dtype)
     kind, settings = FAMILIES.get(family, (family, {}))
     settings = copy.deepcopy(_SMALL | settings | changes)
     attention = settings.pop("attention", None)
@@ -130,21 +135,19 @@ def feed(engine, model, ids, **options):
 
 
 @functools.cache
-@torch.no_grad()
-def _token_bytes(model):
-    cache = transformers.DynamicCache()
-    model(tokens(1).to(model.device), **with_cache(model, cache))
-    return sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers), len(cache.layers)
+def layout_of(model, block=4):
+    return probe_model(model, block).layout
 
 
 def config_for(model, device, host=0, disk=0, path=None, block=4, **options):
     """Budgets in blocks a layer. The disk's allows for each file's header and checksums."""
-    token_bytes, layers = _token_bytes(model)
-    size = block * token_bytes
+    layout = layout_of(model, block)
+    groups = max(1, len(layout.paged))
+    size = groups * layout.page_bytes
     return CacheConfig(
         device_budget=device * size,
         host_budget=host * size or None,
-        disk_budget=disk * (size + 40 * layers) or None,
+        disk_budget=disk * (size + 40 * groups * layout.depth) or None,
         disk_path=path if disk else None,
         block_tokens=block,
         **options,

@@ -149,8 +149,11 @@ def test_a_budget_that_cannot_be_allocated():
 def test_a_context_beyond_all_budgets_fails_cleanly():
     model = tiny()
     with engine_for(model, 4, 2) as engine:
-        with pytest.raises(BudgetError, match=r"at least 7 KiB.*device_budget 4 KiB, host_budget 2 KiB"):
+        with pytest.raises(BudgetError, match=r"at least 10 KiB.*device_budget 4 KiB, host_budget 2 KiB"):
             engine.generate(tokens(40), max_new_tokens=1)
+        assert (engine.report().residency.block_seals, engine.report().prefix_cache.query_tokens) == (0, 0)
+        with pytest.raises(BudgetError, match=r"at least 7 KiB, and the tiers are full"):
+            engine.generate(tokens(24), max_new_tokens=20)
         assert (engine.report().schedule.cache_usage, engine.report().schedule.active_seqs) == (0, 0)
         assert feed(engine, model, tokens(40)[:, :24]) == 23  # exactly full, and its last block is written to
 

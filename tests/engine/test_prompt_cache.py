@@ -85,7 +85,7 @@ def test_edited_tokens_get_no_kv(saved):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (('"version":1', '"version":2'), "has format 2, and this kvgauge reads 1"),
+        (('"version":1', '"version":3'), "has format 3, and this kvgauge reads 1 and 2"),
         (("shard-00000", "shard-00001"), "shard-00001.safetensors is missing"),
         (("shard-00000", "../saved/shard-00000"), "manifest.json is damaged"),
         (("{", ""), "manifest.json is damaged"),

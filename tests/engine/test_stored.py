@@ -1,6 +1,6 @@
 """What users have stored: the samples of each format still open, and no damage to them gives a wrong answer.
 
-The samples were written by kvgauge 0.1.0. Never regenerate them: add new ones for a new format.
+Those of format 1 were written by kvgauge 0.1.0. Never regenerate a sample: add new ones for a new format.
 """
 
 import json
@@ -17,15 +17,13 @@ from hypothesis import strategies as st
 
 from kvgauge.engine import CacheError
 from kvgauge.engine.blocks.keys import chain, root_key
-from tests.engine.faults import block_files
+from tests.engine.faults import FaultyDisk, block_files, flip
 from tests.engine.support import engine_for, feed, probe_each_model_once
 from tests.fuzz.engine_readers import TARGETS, FuzzTarget
 
 SAMPLES = Path(__file__).with_name("samples")
 PROMPT = torch.tensor([[3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8, 9, 7]])
-MODELS = {
-    name: transformers.AutoModelForCausalLM.from_pretrained(SAMPLES / name / "model") for name in ("full", "mixed")
-}
+MODELS = {path.name: transformers.AutoModelForCausalLM.from_pretrained(path / "model") for path in SAMPLES.iterdir()}
 
 EDITS = st.lists(
     st.tuples(st.integers(0, 10**4), st.sampled_from([1, 1, 0, 8, 10**4]), st.binary(max_size=8)),
@@ -76,21 +74,71 @@ def test_keys_never_change():
     ]
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_the_disk_sample_opens(name):
-    with copy_of(f"{name}/disk-v1") as folder, engine_for(MODELS[name], 8, 0, 20, folder) as engine:
-        assert feed(engine, MODELS[name], PROMPT) == engine.report().prefix_cache.hit_tokens["disk"] == 12
+def samples(pattern):
+    return sorted(str(path.relative_to(SAMPLES)) for path in SAMPLES.glob(f"*/{pattern}"))
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_the_prompt_cache_sample_opens(name):
-    with engine_for(MODELS[name], 8) as engine:
-        assert engine.load_prompt_cache(SAMPLES / name / "prompt-cache-v1").tolist() == PROMPT[:, :12].tolist()
-        assert feed(engine, MODELS[name], PROMPT) == 12
+def from_disk(name, folder):
+    with engine_for(MODELS[name], 8, 0, 20, folder) as engine:
+        reused = feed(engine, MODELS[name], PROMPT)
+        assert reused == engine.report().prefix_cache.hit_tokens["disk"]
+    return reused
+
+
+@pytest.mark.parametrize("sample", samples("disk-*"))
+def test_the_disk_sample_opens(sample):
+    with copy_of(sample) as folder:
+        assert from_disk(Path(sample).parent.name, folder) == 12
+
+
+@pytest.mark.parametrize("sample", samples("prompt-cache-*"))
+def test_the_prompt_cache_sample_opens(sample):
+    model = MODELS[Path(sample).parent.name]
+    with engine_for(model, 30) as engine:
+        assert engine.load_prompt_cache(SAMPLES / sample).tolist() == PROMPT[:, :12].tolist()
+        assert feed(engine, model, PROMPT) == 12
+
+
+def test_files_of_many_small_groups_are_converted_to_a_few():
+    with copy_of("deep/disk-v1") as folder:
+        before = block_files(folder)
+        engine_for(MODELS["deep"], 8, 0, 20, folder).close()
+        assert [path.name for path in block_files(folder)] == [
+            path.name for path in block_files(SAMPLES / "deep/disk-v2")
+        ]
+        assert {path.read_bytes()[8] for path in block_files(folder)} == {2}
+        assert len(block_files(folder)) < 0.6 * len(before)
+
+
+def test_a_conversion_that_cannot_write_loses_nothing(monkeypatch):
+    with copy_of("deep/disk-v1") as folder:
+        disk, before = FaultyDisk(monkeypatch), block_files(folder)
+        disk.full = True
+        engine_for(MODELS["deep"], 8, 0, 20, folder).close()
+        assert block_files(folder) == before
+        disk.full = False
+        assert from_disk("deep", folder) == 12
+
+
+@pytest.mark.parametrize("sample", ["deep/disk-v1", "hybrid/disk-v2"])
+def test_no_damaged_file_is_converted_or_resumed_from(sample):
+    reused = set()
+    for number in range(len(block_files(SAMPLES / sample))):
+        with copy_of(sample) as folder:
+            flip(block_files(folder)[number], 30)
+            reused.add(from_disk(Path(sample).parent.name, folder))
+    assert min(reused) == 0
+
+
+def test_a_prompt_cache_keeps_to_format_1_where_that_can_hold_the_model(tmp_path):
+    for name, version in {"deep": 1, "hybrid": 2}.items():
+        with engine_for(MODELS[name], 30) as engine:
+            engine.save_prompt_cache(tmp_path / name, PROMPT)
+        assert json.loads((tmp_path / name / "manifest.json").read_text())["version"] == version
 
 
 @settings(max_examples=150)
-@given(name=st.sampled_from(list(MODELS)), pick=st.integers(0, 99), edits=EDITS, device=st.sampled_from([2, 8]))
+@given(name=st.sampled_from(["full", "mixed"]), pick=st.integers(0, 99), edits=EDITS, device=st.sampled_from([2, 8]))
 def test_fuzzed_block_files(name, pick, edits, device):
     with copy_of(f"{name}/disk-v1") as folder:
         files = block_files(folder)

@@ -18,13 +18,15 @@ import torch
 from kvgauge.engine import CacheConfig, CacheError
 from kvgauge.engine.blocks.keys import chain, root_key
 from kvgauge.engine.layout.groups import Layout
+from kvgauge.engine.layout.kinds import FullAttention, KVShape, LayerSpec
 from kvgauge.engine.prompt_cache import LoadedPromptCaches
 from kvgauge.engine.telemetry.counters import Counters
 from kvgauge.engine.tiers.disk import DiskTier
+from kvgauge.engine.tiers.disk_files import file_name
 
 SAMPLE = Path(__file__).parents[1] / "engine/samples/full"
 MANIFEST = json.loads((SAMPLE / "prompt-cache-v1/manifest.json").read_text())
-LAYOUT = Layout((None, None), heads=1, key_size=4, value_size=4, dtype=torch.float32, latent=False, block_tokens=4)
+LAYOUT = Layout((LayerSpec(FullAttention(KVShape(1, 4, 4))),) * 2, torch.float32, block_tokens=4)
 KEYS = chain(root_key(MANIFEST["model"]), MANIFEST["tokens"], LAYOUT.block_tokens)
 
 
@@ -34,7 +36,7 @@ def read_blocks(folder):
         for key in KEYS:
             page = torch.empty(LAYOUT.depth, *LAYOUT.block_shape)
             with suppress(CacheError):
-                disk.read_page(disk._name(0, key), page)
+                disk.read_page(file_name(LAYOUT.tag, 0, key), page)
                 yield key, page
         assert len(disk.restore()) >= len(KEYS) - 1
 

@@ -9,7 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvgauge.engine.attention.softmax import RunningSoftmax, Scoring, score_mask
+from kvgauge.engine.layout.kinds import FullAttention, SlidingWindow
 from tests.engine.support import assert_same
+
+
+def kind_with(window):
+    return SlidingWindow(None, window) if window else FullAttention(None)
 
 
 @settings(max_examples=80)
@@ -34,7 +39,7 @@ def test_any_cut_into_runs_gives_plain_attention(runs, queries, shared, value_si
 
     softmax, new = RunningSoftmax(query, scoring), range(past, length)
     for start, stop in itertools.pairwise([0, *itertools.accumulate(runs), length]):
-        mask = score_mask(new, range(start, stop), window, None, query)
+        mask = score_mask(new, range(start, stop), kind_with(window), None, query)
         softmax.add(key[:, start:stop], value[:, start:stop], mask, causal=start == past)
 
     key, value = (tensor.double().repeat_interleave(4 // shared, 0) for tensor in (key, value))
@@ -61,7 +66,7 @@ def test_the_scores_of_one_long_call_are_made_a_part_at_a_time(window):
     torch.manual_seed(0)
     query, key, value = torch.randn(1, 3000, 8), torch.randn(1, 3000, 8), torch.randn(1, 3000, 6)
     softmax, new = RunningSoftmax(query, Scoring(1.0)), range(3000)
-    softmax.add(key, value, score_mask(new, new, window, None, query), causal=True)
+    softmax.add(key, value, score_mask(new, new, kind_with(window), None, query), causal=True)
     seen = torch.ones(3000, 3000, dtype=torch.bool).tril().triu(1 - (window or 3000))
     expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, seen, scale=1.0)
     assert_same(softmax.result(), expected, 1e-5)

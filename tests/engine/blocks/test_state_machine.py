@@ -69,7 +69,7 @@ class EngineMachine(RuleBasedStateMachine):
         self.faulted = self.restarted = False
 
     @initialize(
-        family=st.sampled_from(["llama", "gemma3", "mistral"]),
+        family=st.sampled_from(["llama", "gemma3", "lfm2", "falcon_h1", "mistral", "gemma4_text", "llama4_text"]),
         device=st.sampled_from([4, 2, 9]),
         host=st.sampled_from([3, 0, 9]),
         disk=st.sampled_from([30, 4, 0]),
@@ -80,7 +80,9 @@ class EngineMachine(RuleBasedStateMachine):
         if slow:
             slow_copier(self.patch, chance=0.3)
         self.model, self.reuse = tiny(family), reuse
-        options = {"disk_queue_capacity": 1, "disable_radix_cache": not reuse}
+        if self.model.config.model_type == "falcon_h1":  # Its checkpoint takes several pages.
+            host, disk = 3 * host, 5 * disk
+        options = {"disk_queue_capacity": 1, "prefill_chunk_tokens": 12, "disable_radix_cache": not reuse}
         self.config = config_for(self.model, device, host, disk, self.folder, **options)
         self.engine, self.counters = CacheEngine(self.model, self.config), {}
 
@@ -126,7 +128,7 @@ class EngineMachine(RuleBasedStateMachine):
             request.cache.crop(-count)
             request.ids = request.ids[:, :-count]
         except UnsupportedError:
-            assert any(request.cache.is_sliding)
+            assert self.engine._store.layout.sliding or self.engine._store.layout.states
         assert request.cache.get_seq_length() == request.ids.shape[1]
 
     @has_requests
@@ -180,6 +182,17 @@ class EngineMachine(RuleBasedStateMachine):
             flip(files[pick % len(files)], -20)
             self.faulted = True
 
+    @precondition(lambda self: self.config.disk_budget)
+    @rule()
+    def persist(self):
+        self.attempt(self.engine.persist)
+
+    @precondition(lambda self: self.config.disk_budget)
+    @rule()
+    def idle(self):
+        persistence = self.engine._context.persistence
+        self.attempt(lambda: persistence._use_spare_space(persistence._idle_at))
+
     @rule()
     def restart(self):
         self.restarted = True
@@ -194,24 +207,26 @@ class EngineMachine(RuleBasedStateMachine):
             pages, report = store.catalog.pages, self.engine.report()
             residency, recount = report.residency, Counter()
             for page in pages:
-                size = page.tokens * layout.token_bytes
+                size, blocks = layout.content_bytes(page.group, page.tokens), len(layout.groups[page.group].layers)
                 for tier in ("device", "host", "disk"):
-                    recount[f"{tier}_blocks"] += tier in page.addresses
+                    recount[f"{tier}_blocks"] += blocks * (tier in page.addresses)
                 recount["current_device_bytes"] += size * page.on_device
                 recount["current_disk_bytes"] += size * ("disk" in page.addresses)
                 recount["mutable_tail_bytes"] += size * (not page.sealed)
-                recount["key_value_blocks"] += page.sealed and not page.dropped
-                recount["in_flight_write_blocks"] += page.moving_to == "disk"
-                recount["in_flight_host_demotion_blocks"] += page.moving_to == "host"
+                recount["key_value_blocks"] += blocks * (
+                    page.sealed and not (page.dropped or page.group in layout.pieces)
+                )
+                recount["in_flight_write_blocks"] += blocks * (page.moving_to == "disk")
+                recount["in_flight_host_demotion_blocks"] += blocks * (page.moving_to == "host")
                 assert page.addresses
-            assert all(getattr(residency, name) == count * layout.depth for name, count in recount.items())
+            assert all(getattr(residency, name) == count for name, count in recount.items())
 
             ref_count = Counter(page for r in self.requests for row in r.cache.runner.batch.rows for page in row.held())
             assert ref_count == {page: page.ref_count for page in pages if page.ref_count}
             assert all(page.ref_count or page.key or page.moving_to for page in pages)
             for tier, backend in store.tiers.backends.items():
                 addresses = [page.addresses[tier] for page in pages if tier in page.addresses]
-                arriving = recount["in_flight_write_blocks"] * (tier == "disk")
+                arriving = sum(page.moving_to == tier == "disk" for page in pages)
                 assert len(addresses) == len(set(addresses)) == backend.slots - backend.free - arriving
                 assert backend.free >= 0
                 if tier == "disk" and not arriving:
@@ -255,4 +270,4 @@ class EngineMachine(RuleBasedStateMachine):
 
 
 TestEngineMachine = EngineMachine.TestCase
-TestEngineMachine.settings = settings(max_examples=150, stateful_step_count=40)
+TestEngineMachine.settings = settings(max_examples=200, stateful_step_count=40)

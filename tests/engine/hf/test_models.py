@@ -12,13 +12,14 @@ import transformers
 
 from kvgauge.engine import CacheEngine, CacheError, UnsupportedError
 from tests.engine.support import assert_same, build, engine_for, feed, stock_logits, tiny, tokens, with_cache
+from tests.models.tiny import build_tiny
 
 REFUSED = {
     "T5ForConditionalGeneration .* encoder-decoder": lambda: transformers.T5ForConditionalGeneration(
         transformers.T5Config(vocab_size=20, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
     ),
-    "MambaForCausalLM .*recurrent state": lambda: build("mamba"),
-    "Lfm2ForCausalLM .* conv layers": lambda: build("lfm2", layer_types=["conv", "full_attention"]),
+    "RecurrentGemmaForCausalLM .*recurrent state outside": lambda: build_tiny("causal", "recurrent_gemma"),
+    "DeepseekV32ForCausalLM .* indexed_attention layers": lambda: build_tiny("causal", "deepseek_v32"),
     "RobertaForCausalLM .* numbers positions": lambda: build("roberta", is_decoder=True),
     "BertLMHeadModel .* not causal": lambda: build("bert"),
     "RoFormerForCausalLM .* not causal": lambda: build("roformer", embedding_size=32),

@@ -63,7 +63,7 @@ def test_text_after_an_image_request_has_the_stock_logits_also_on_disk(model, tm
         ids, image = with_image()
         engine.generate(ids, max_new_tokens=2, **image)
         offset = model.model.rope_deltas
-        assert [feed(engine, model, tokens(50)) for _ in range(2)] == [0, 48]
+        assert [feed(engine, model, tokens(50)) for _ in range(2)] == [8, 48]  # 8 came before the image
         assert model.model.rope_deltas is offset
     model.model.rope_deltas = None
     with engine_for(model, 4, 2, 40, tmp_path) as engine:

@@ -5,6 +5,7 @@ import importlib.util
 import torch
 
 from kvgauge.engine.layout.groups import Layout
+from kvgauge.engine.layout.kinds import FullAttention, KVShape, LayerSpec
 from kvgauge.reports import layers, types
 
 
@@ -23,6 +24,6 @@ def test_a_layer_field_that_the_engine_does_not_know_is_absent(monkeypatch):
     spec = importlib.util.find_spec("kvgauge.engine.telemetry.counters")
     spec.loader.exec_module(fresh := importlib.util.module_from_spec(spec))
 
-    residency = fresh.Counters(Layout((None,), 1, 4, 4, torch.float32, False, 4)).residency()
+    residency = fresh.Counters(Layout((LayerSpec(FullAttention(KVShape(1, 4, 4))),), torch.float32, 4)).residency()
     for row in (residency, residency.per_layer[0].stats, residency.per_layer_overflow):
         assert (row.brand_new, row.failures) == (None, 0)

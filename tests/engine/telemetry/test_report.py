@@ -214,11 +214,12 @@ def test_disk_writes_in_flight(monkeypatch, tmp_path):
 
 def test_a_full_queue_holds_back_the_next_write(monkeypatch, tmp_path):
     model, disk = tiny(), FaultyDisk(monkeypatch)
-    with engine_for(model, 7, 0, 20, tmp_path, disk_queue_capacity=2) as engine:
-        feed(engine, model, tokens(21))
-        disk.gate.clear()
-        disk.open_when_awaited(monkeypatch)
-    expect(engine, disk_demotions=5 * LAYERS, queue_capacity=2, queue_peak_occupancy=2, queue_backpressure=3)
+    disk.gate.clear()
+    disk.open_when_awaited(monkeypatch)
+    with engine_for(model, 24, 0, 40, tmp_path, disk_queue_capacity=2) as engine:
+        feed(engine, model, tokens(96))  # fills the device; three blocks are then written ahead of need
+        engine.flush()
+        expect(engine, disk_demotions=3 * LAYERS, queue_capacity=2, queue_peak_occupancy=2, queue_backpressure=1)
 
 
 def test_a_lookup_waits_for_writes_under_way(monkeypatch, tmp_path):

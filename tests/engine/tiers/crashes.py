@@ -9,7 +9,7 @@ import time
 import pytest
 
 from kvgauge.engine import CacheEngine
-from kvgauge.engine.tiers import disk
+from kvgauge.engine.tiers import disk_files
 from tests.engine.faults import block_files
 from tests.engine.support import config_for, feed, probe_each_model_once, tiny, tokens
 
@@ -18,24 +18,24 @@ PROMPTS = [tokens(41, seed) for seed in range(4)]
 
 def write_until_killed(model, config, ready, fatal_block):
     """The parent kills it at a moment of the clock's choosing, unless it reaches ``fatal_block`` first."""
-    blocks, tensor_bytes = itertools.count(), disk.tensor_bytes
+    blocks, tensor_bytes = itertools.count(), disk_files.tensor_bytes
 
     def dying(block):
         if sys._getframe(1).f_code.co_name == "write" and next(blocks) == fatal_block:
             os.kill(os.getpid(), signal.SIGKILL)
         return tensor_bytes(block)
 
-    disk.tensor_bytes = dying
+    disk_files.tensor_bytes = dying
     engine = CacheEngine(model, config)
     os.write(ready, b"!")
     for seed in itertools.count():
         engine.generate(PROMPTS[seed % 4], max_new_tokens=1, salt=str(seed // 4 or ""))
 
 
-def main(folder):
+def main(folder, family):
     probe_each_model_once(pytest.MonkeyPatch())
-    model = tiny()
-    config = config_for(model, 4, 2, 25, folder)
+    model = tiny(family)
+    config = config_for(model, 4, 2, 25 if family == "llama" else 150, folder, prefill_chunk_tokens=16)
     kills = torn = reused = 0
     for round_ in range(50):
         listen, ready = os.pipe()

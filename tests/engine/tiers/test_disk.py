@@ -204,7 +204,7 @@ def test_a_bad_file_is_not_trusted_with_live_kv_that_is_still_in_memory(tmp_path
 def test_a_forked_worker_does_not_keep_the_folder(tmp_path):
     with engine_for(tiny(), 4, 0, 20, tmp_path) as engine:
         feed(engine, tiny(), tokens(21))
-        inherited = os.dup(engine._store.tiers["disk"]._lock.fileno())
+        inherited = os.dup(engine._store.tiers["disk"]._folder._lock.fileno())
     with os.fdopen(inherited, "wb"), engine_for(tiny(), 4, 0, 20, tmp_path) as engine:
         assert feed(engine, tiny(), tokens(21)) == 20
 
@@ -280,9 +280,10 @@ def test_eight_engines_on_one_path_each_get_a_folder(tmp_path):
     assert len(list(tmp_path.iterdir())) == 8
 
 
-def test_kill_9_in_the_middle_of_writes(tmp_path):
+@pytest.mark.parametrize("family", ["llama", "falcon_h1"])
+def test_kill_9_in_the_middle_of_writes(family, tmp_path):
     result = subprocess.run(
-        [*ENGINE_PYTHON, "from tests.engine.tiers.crashes import main; main(sys.argv[1])", tmp_path],
+        [*ENGINE_PYTHON, "from tests.engine.tiers.crashes import main; main(*sys.argv[1:])", tmp_path, family],
         cwd=ROOT,
         capture_output=True,
         text=True,
