@@ -16,7 +16,7 @@ IDLE_SECONDS = 1.0
 
 
 class Persistence:
-    """Copies one page at a time, and never holds the store's lock while it waits for storage.
+    """Copies one page at a time, and waits for storage without the store's lock, unless a read of the page has failed.
 
     The most recently used page goes first. That puts each block before its successors, so that a process which is
     killed halfway still leaves usable prefixes.

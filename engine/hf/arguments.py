@@ -93,8 +93,8 @@ def _changes_nothing(name: str, value: Any, facts: ModelFacts, columns: range) -
         return (name != "token_type_ids" or facts.zero_types_are_text) and not value[..., -len(columns) :].any()
     if name == "cache_position":
         return bool(value.tolist() == list(columns))
-    is_a_setting_for_images = _MEDIA.search(name) and not _tensors(value)
-    return value is False or bool(is_a_setting_for_images)
+    is_a_setting = all(isinstance(leaf, int | str | None) for leaf in tree_leaves(value))
+    return value is False or (is_a_setting and _MEDIA.search(name) is not None)
 
 
 def columns_before_images(arguments: Mapping[str, Any], extra: list[str], facts: ModelFacts) -> int:
@@ -109,7 +109,3 @@ def columns_before_images(arguments: Mapping[str, Any], extra: list[str], facts:
     for name in set(extra) & set(TOKEN_TYPES):
         is_media |= arguments[name][:, -ids.shape[1] :].to(ids.device).bool()
     return int(is_media.any(0).int().argmax())
-
-
-def _tensors(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]

@@ -1,4 +1,4 @@
-"""One forward call's arguments: whether its KV can be shared, and how it is cut into chunks."""
+"""One forward call's arguments, and how it is cut into chunks and rows."""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -34,8 +34,7 @@ class ForwardCall:
         self.rows, self.width = map(int, inputs.shape[:2])
         self.stop, self.device = start + self.width, inputs.device
 
-        mask, self._positions = arguments.get("attention_mask"), arguments.get("position_ids")
-        self.has_positions = self._positions is not None
+        mask, self.positions = arguments.get("attention_mask"), arguments.get("position_ids")
         if not facts.layout.attention and start and getattr(mask, "shape", None) == (self.rows, self.width):
             mask = torch.nn.functional.pad(arguments["attention_mask"], (start, 0), value=1)
             self.arguments = arguments = arguments | {"attention_mask": mask}
@@ -60,7 +59,7 @@ class ForwardCall:
             self.plain_until = start + (columns_before_images(arguments, self._extra, facts) if self._divisible else 0)
 
     def _unusual_throughout(self) -> str | None:
-        shape = (1, self.width) if self._positions is None else self._positions.shape
+        shape = (1, self.width) if self.positions is None else self.positions.shape
         if not self.has_usual_mask:
             return "an attention_mask that does not have one value for each token"
         if len(shape) > 3 or shape[-2:] not in ((1, self.width), (self.rows, self.width)):
@@ -91,7 +90,7 @@ class ForwardCall:
         return min(self.divisible_until - self.start, self.width - (self._keep or 0))
 
     def last_position(self) -> int:
-        return self.stop - 1 if self._positions is None else int(self._positions.max())
+        return self.stop - 1 if self.positions is None else int(self.positions.max())
 
     def padding(self) -> list[int]:
         """Each row's leading masked columns."""
@@ -121,51 +120,16 @@ class ForwardCall:
         lengths = [self.width] * self.rows if self.mask is None else self.mask.sum(-1).tolist()
         return sum(n for row, n in enumerate(lengths) if not (row and torch.equal(embeds[row], embeds[row - 1])))
 
-    def shareable_until(self, padding: list[int]) -> list[int]:
-        """For each row, the first column whose KV depends on more than token ids."""
-        if self.plain_until == self.start or self.ids is None:
-            return [0] * self.rows
-        until = [self.plain_until] * self.rows
-        if self._positions is None and self.mask is None:
-            return until
-        device = self.ids.device
-        new, pads = torch.arange(self.start, self.stop, device=device), torch.tensor(padding, device=device)[:, None]
-        positions = new if self._positions is None else self._positions.to(device)
-        # Multimodal RoPE has a position on each of several axes. For text they are all the same.
-        in_order = (positions == new - pads).reshape(-1, self.rows, self.width).all(0) | (new < pads)
-        limits = [until, [self.start + count for count in leading(in_order | (not self._facts.layout.attention))]]
-        if self.mask is not None:
-            limits.append(leading(self.mask.to(device) | (torch.arange(self.stop, device=device) < pads)))
-        if (padded := self._facts.limits.padded_columns) is not None:
-            limits.append([padded if pad else self.stop for pad in padding])
-        return list(map(min, *limits))
-
-    def why_not_shareable(self, padding: list[int], until: list[int]) -> str:
-        """What ends the tokens that can be shared, for the log."""
-        if min(until) >= self.plain_until:
-            return "what follows an image depends on that image"
-        limit = self._facts.limits.padded_columns
-        if any(pad and (end == limit or not self.has_positions) for pad, end in zip(padding, until, strict=True)):
-            return "it is padded, and padding changes this model's KV"
-        return "it has tokens after a hole in the attention mask or an unusual position id"
-
     def has_holes(self, padding: list[int]) -> bool:
         """Whether the mask hides more than the leading padding."""
         return self.mask is not None and int((~self.mask).sum()) > sum(padding)
-
-    def shareable_tokens(self, start: int, stop: int, padding: list[int], until: list[int]) -> list[list[int]]:
-        """Each row's token ids in these columns, after its padding and before its column in ``until``."""
-        if self.ids is None:
-            return [[]] * self.rows
-        rows = zip(self.ids[:, start - self.start : stop - self.start].tolist(), padding, until, strict=True)
-        return [ids[max(0, pad - start) : max(0, end - start)] for ids, pad, end in rows]
 
     def chunk(self, start: int, stop: int) -> dict[str, Any]:
         """The arguments for these columns alone."""
         plain = stop <= self.plain_until
         left_out = {*self._extra, *TOKEN_TYPES, "cache_position"} if plain else set()
         arguments = {name: value for name, value in self.arguments.items() if name not in left_out}
-        if self._facts.limits.counts_positions_from_zero and not self.has_positions:
+        if self._facts.limits.counts_positions_from_zero and self.positions is None:
             arguments["position_ids"] = torch.arange(self.start, self.stop, device=self.device)[None]
         # A model that builds masks from token types looks them up by column, counting the cached ones too.
         types_from = 0 if "create_masks_for_generate" in vars(type(self._facts.model)) else start
@@ -174,9 +138,8 @@ class ForwardCall:
                 arguments[name] = torch.nn.functional.pad(types, (stop - types_from - types.shape[1], 0))
         if self.has_usual_mask and arguments.get("attention_mask") is not None:
             # A model without attention takes a mask for the new columns alone.
-            arguments["attention_mask"] = arguments["attention_mask"][
-                :, 0 if self._facts.layout.attention else start : stop
-            ]
+            first = 0 if self._facts.layout.attention else start
+            arguments["attention_mask"] = arguments["attention_mask"][:, first:stop]
         if (start, stop) == (self.start, self.stop):
             return arguments
         arguments["return_dict"] = True
@@ -192,8 +155,8 @@ class ForwardCall:
         """The first row of each distinct input, and for every row the number of its input among those."""
         assert self.ids is not None
         parts = [self.ids] if self.mask is None else [self.ids, self.mask]
-        if self._positions is not None:
-            parts += self._positions.expand(*self._positions.shape[:-2], self.rows, -1).reshape(-1, *self.ids.shape)
+        if self.positions is not None:
+            parts += self.positions.expand(*self.positions.shape[:-2], self.rows, -1).reshape(-1, *self.ids.shape)
         inputs = list(map(tuple, torch.cat([part.to(self.ids) for part in parts], 1).tolist()))
         firsts = sorted(map(inputs.index, set(inputs)))
         return firsts, [firsts.index(inputs.index(each)) for each in inputs]

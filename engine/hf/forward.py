@@ -11,10 +11,9 @@ import torch
 from ..attention.softmax import Scoring
 from ..errors import UnsupportedError
 from ..interrupts import interruptible
-from ..layout.groups import Layout
-from ..requests.batch import Batch
 from ..requests.prefix_lookup import LookupPrompt
 from ..requests.runner import Extension, RequestRunner
+from . import sharing
 from .call import ForwardCall
 from .fingerprint import Fingerprint
 from .hooks import HookWatcher
@@ -70,10 +69,10 @@ class ForwardHandler:
             return
         assert call.ids is not None
         padding = call.padding()
-        ends = call.shareable_until(padding)
+        ends = sharing.shareable_until(call, padding, self._facts)
         rows = zip(call.ids.tolist(), padding, ends, call.tokens_from(ends), strict=True)
         self._prompts = [LookupPrompt(min(pad, end), tuple(ids[pad:end]), rest) for ids, pad, end, rest in rows]
-        self._runner.reuse_prefix(self._prompts, max_columns, call.why_not_shareable(padding, ends))
+        self._runner.reuse_prefix(self._prompts, max_columns, sharing.why_sharing_ends(call, ends, self._facts))
         self._has_held_tokens = self._runner.columns() > 0
 
     def _obstacle(self, call: ForwardCall) -> str | None:
@@ -88,14 +87,9 @@ class ForwardHandler:
 
     def _why_private(self, call: ForwardCall) -> str | None:
         """Why the call's KV depends on more than its tokens so far, and so cannot be reused, chunked or shared."""
-        limits = self._facts.limits
         if self._fingerprint.is_unrepeatable():
             return "the model has dropout on, or its adapters are chosen row by row"
-        if limits.rope_position is not None and call.last_position() >= limits.rope_position:
-            return "it is past the length at which the model's RoPE rescales"
-        if limits.columns is not None and call.stop > limits.columns:
-            return "it is past the length at which the model attends to only some of its keys"
-        return None
+        return sharing.length_obstacle(call, self._facts)
 
     @torch.no_grad()
     def handle(self, model: Any, forward: Callable[..., Any], arguments: dict[str, Any], keep_past: bool) -> Any:
@@ -149,10 +143,10 @@ class ForwardHandler:
         assert batch
         private = bool(self._why_private(call))
         kv_differs = private or not self._fingerprint.is_current()
-        padding = _padding(batch, call, facts.layout)
-        shareable_until = [0] * call.rows if kv_differs else call.shareable_until(padding)
+        padding = sharing.row_padding(batch, call, facts.layout)
+        shareable_until = [0] * call.rows if kv_differs else sharing.shareable_until(call, padding, facts)
         if call.start and not runner.has_run:
-            _check_prefix_fits(batch, call, shareable_until, kv_differs)
+            sharing.check_prefix_fits(batch, call, shareable_until, kv_differs)
         always_gathers = bool(facts.gather_reason) or self._fingerprint.is_unrepeatable()
         outputs = []
 
@@ -162,7 +156,7 @@ class ForwardHandler:
             if call.wants_output_of(stop):
                 outputs.append(output)
             if not self._hooks.changed_activations:
-                return call.shareable_tokens(start, stop, padding, shareable_until)
+                return sharing.shareable_tokens(call, range(start, stop), padding, shareable_until)
             if not runner.has_run and start > min(padding):
                 raise UnsupportedError(
                     "a hook changes this model's activations, and the reused prefix was computed without "
@@ -173,14 +167,15 @@ class ForwardHandler:
                 self._prompts = []
             return [[]] * call.rows
 
+        # Recurrent layers ignore the mask in a pass of one column, so no cut may leave a hole in a pass of its own.
+        has_holes = call.has_holes(padding)
+        whole = private or (has_holes and facts.state)
         extension = Extension(
             start=call.start,
             stop=call.stop,
             padding=padding,
-            visible=call.mask.to(facts.device) if call.mask is not None and call.has_holes(padding) else None,
-            divisible_until=call.start
-            if private or _has_holes_in_state(call, padding, facts)
-            else call.divisible_until,
+            visible=call.mask.to(facts.device) if call.mask is not None and has_holes else None,
+            divisible_until=call.start if whole else call.divisible_until,
             shareable_until=shareable_until,
             keep_past=keep_past,
         )
@@ -216,47 +211,3 @@ class ForwardHandler:
 
 def autocast_is_on(device: torch.device) -> bool:
     return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-
-
-def _has_holes_in_state(call: ForwardCall, padding: list[int], facts: ModelFacts) -> bool:
-    """Recurrent layers ignore the mask in a pass of one column, so a call with holes in its mask must not be cut."""
-    return bool(facts.state) and call.has_holes(padding)
-
-
-def _padding(batch: Batch, call: ForwardCall, layout: Layout) -> list[int]:
-    """Each row's leading padding. Once a row has tokens, its padding is fixed."""
-    if len(batch.rows) != call.rows:
-        raise UnsupportedError(
-            f"the cache holds {len(batch.rows)} sequences and the call has {call.rows}: "
-            "repeat them with batch_repeat_interleave, or use engine.generate"
-        )
-    if layout.chunked and not call.has_usual_mask:
-        raise UnsupportedError("a model with chunked attention needs an attention_mask of shape (sequences, tokens)")
-    # The model's own attention may look at padding. Chunks of attention count from a row's first real token, though.
-    if call.plain_until == call.start and not layout.chunked:
-        return [row.padding for row in batch.rows]
-    masked = call.padding()
-    if layout.attention and any(pad < row.padding for pad, row in zip(masked, batch.rows, strict=True)):
-        raise UnsupportedError("attention_mask shows tokens that were padding before: pass the same mask, extended")
-    return [row.padding if row.length else pad for pad, row in zip(masked, batch.rows, strict=True)]
-
-
-def _check_prefix_fits(batch: Batch, call: ForwardCall, shareable_until: list[int], kv_differs: bool) -> None:
-    """The first call after ``cache_for`` must be one that would have computed the same prefix itself."""
-    reused = [(row, end) for row, end in zip(batch.rows, shareable_until, strict=True) if row.length]
-    if reused and kv_differs:
-        raise UnsupportedError(
-            "the reused prefix does not fit this call: since cache_for, the weights or adapters have changed, or "
-            "the input has grown past the length at which RoPE rescales. Call cache_for again, with the whole input"
-        )
-    if call.plain_until == call.start or call.ids is None:
-        return
-    mask_differs = any(end < call.start for _, end in reused)
-    positions_count_padding = (
-        batch.store.layout.attention and not call.has_positions and any(row.padding for row, _ in reused)
-    )
-    if mask_differs or positions_count_padding:
-        raise UnsupportedError(
-            "the reused prefix does not fit this call: give cache_for the same attention_mask, and give the model "
-            "position_ids that count from each row's first real token, as generate does"
-        )

@@ -35,7 +35,7 @@ class RequestPositions:
         """Wraps a call. It adds ``position_ids`` where they are needed, and notes the offset that images leave."""
         self._offsets = [(start, offset) for start, offset in self._offsets if start < call.start]  # After a crop.
         has_images, models_offset = call.has_images, self._holder.rope_deltas
-        if not call.has_positions:
+        if call.positions is None:
             if not has_images or call.ids is None:
                 call.arguments["position_ids"] = self._text_positions(call)
             elif call.plain_until:

@@ -21,6 +21,8 @@ from tests.engine.support import (
     tokens,
     with_cache,
 )
+from tests.models.tiny import build_tiny
+from tests.models.trial import run_trial
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
@@ -90,6 +92,15 @@ def test_on_cuda(family, tmp_path):
         assert engine.report().residency.host_promotions > 0
     with engine_for(model, 9, 17, 400, tmp_path) as engine:
         assert feed(engine, model, ids) == 299
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("model_type", ["qwen3_next", "falcon_h1", "jamba", "gemma4_text", "llama4_text", "qwen3_vl"])
+def test_the_trial_of_models_on_cuda(model_type, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # Convolutions would round to ten bits.
+    task = "image-text" if model_type == "qwen3_vl" else "causal"
+    assert run_trial(build_tiny(task, model_type).cuda()).refusal is None
 
 
 @pytest.mark.gpu
