@@ -54,13 +54,13 @@ class Catalog:
         for tier in page.addresses:
             stats[f"{tier}_blocks"] += sign
             # The report format counts a host block whole, however few tokens it has.
-            stats[f"current_{tier}_bytes"] += whole if tier == "host" else size
+            self._add_bytes(page.group, f"current_{tier}_bytes", whole if tier == "host" else size)
             pages[tier] += sign
             pages[f"held_{tier}"] += held
         if page.moving_to:
             operation = "host_demotion" if page.moving_to == "host" else "write"
             stats[f"in_flight_{operation}_blocks"] += sign
-            stats[f"in_flight_{operation}_bytes"] += size
+            self._add_bytes(page.group, f"in_flight_{operation}_bytes", size)
         if page.dropped:
             return
         pages["held"] += held
@@ -77,6 +77,10 @@ class Catalog:
             stats["protected_recent_blocks"] += sign
         if page.index < self._protected_prefix:
             stats["protected_prefix_blocks"] += held
+
+    def _add_bytes(self, group: int, gauge: str, size: int) -> None:
+        self._counters.by_group[group][gauge] += size
+        self._counters.bytes_now[gauge] += size
 
 
 def _space_taken(page: KVPage) -> object:

@@ -69,15 +69,14 @@ class Persistence:
         # Older copies make way one at a time, so that they stay if nothing can be written.
         surplus = [page for page in pages[capacity:] if page.stored_in]
         try:
-            stored = all(
-                (self._is_stored(page) and not page.copy_unchecked) or self._copy(page, surplus)
-                for page in pages[:capacity]
-            )
+            for page in pages[:capacity]:
+                if (page.copy_unchecked or not self._is_stored(page)) and not self._copy(page, surplus):
+                    break
         finally:
             now = time.time_ns()
             for age, page in enumerate(pages):
                 self._record_age(page, now, age)
-        return stored and len(pages) <= capacity
+        return all(page.stored_in or page.moving_to for page in pages)
 
     def stop(self) -> None:
         self._stopped.set()

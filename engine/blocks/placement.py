@@ -113,7 +113,8 @@ class Placement:
         elif target := self._storage_with_room():
             if not self._tiers[target].free and (redundant := self._policy.redundant_copy(target)):
                 self.remove_stored_copy(redundant)
-            self._transfers.to_storage(victim, target)
+            if self._tiers[target].free:  # One small file may not be enough.
+                self._transfers.to_storage(victim, target)
         else:
             return self._give_up_oldest(tier)
         return True

@@ -97,15 +97,23 @@ def _changes_nothing(name: str, value: Any, facts: ModelFacts, columns: range) -
     return value is False or (is_a_setting and _MEDIA.search(name) is not None)
 
 
-def columns_before_images(arguments: Mapping[str, Any], extra: list[str], facts: ModelFacts) -> int:
-    """How many leading columns are plain text in every row, given the call's ``extra`` arguments."""
+def first_image_column(arguments: Mapping[str, Any], extra: list[str], facts: ModelFacts) -> int | None:
+    """Where the first image in any row begins, if the call's ``extra`` arguments are just images."""
     ids, config = arguments.get("input_ids"), facts.model.config
+    media = [name for name in extra if name not in TOKEN_TYPES]
     if ids is None or config.model_type not in TEXT_BEFORE_AN_IMAGE_IS_PLAIN:
-        return 0
-    if not all(name in TOKEN_TYPES or _MEDIA.search(name) for name in extra):
-        return 0
+        return None
+    if not (media and all(map(_MEDIA.search, media))):
+        return None
     placeholders = [getattr(config, f"{medium}_token_id", None) for medium in ("image", "video", "audio")]
     is_media = torch.isin(ids, ids.new_tensor([token for token in placeholders if token is not None]))
+    if not is_media.any():
+        return None
     for name in set(extra) & set(TOKEN_TYPES):
-        is_media |= arguments[name][:, -ids.shape[1] :].to(ids.device).bool()
+        is_media |= types_of_new_columns(arguments[name], ids.shape[1]).to(ids.device).bool()
     return int(is_media.any(0).int().argmax())
+
+
+def types_of_new_columns(types: torch.Tensor, width: int) -> torch.Tensor:
+    """Callers may give types for the cached columns too, and assisted decoding gives none for its guesses."""
+    return torch.nn.functional.pad(types[:, -width:], (0, max(0, width - types.shape[1])))

@@ -84,6 +84,7 @@ class TieredCache(InterceptingCache):
                 layers[layer] = _LayerView(self, layer, kind.window)
         super().__init__(layers=layers)
         self._state = RequestState(facts.state, layers) if facts.state else None
+        self.conversation: torch.Tensor | None = None  # The ids that it held when generate ended, if that was all.
         self.fingerprint = fingerprinter.fingerprint()
         root = root_key(self.fingerprint.parts, salt) if context.lookup else None
         self.runner = RequestRunner(context, root, new_tokens, self._state)

@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from ..errors import UnsupportedError
-from .arguments import BY_COLUMN, TOKEN_TYPES, columns_before_images, extra_arguments
+from .arguments import BY_COLUMN, TOKEN_TYPES, extra_arguments, first_image_column, types_of_new_columns
 from .probe import ModelFacts
 
 
@@ -52,11 +52,12 @@ class ForwardCall:
 
         self._extra = extra_arguments(arguments, facts, range(start, self.stop))
         self.unusual, self.plain_until = self._unusual_throughout(), self.stop
+        self._first_image = first_image_column(arguments, self._extra, facts) if self._divisible else None
         if self.unusual:
             self.plain_until = start
         elif self._extra:
             self.unusual = f"images, token types or other arguments that KV may depend on ({', '.join(self._extra)})"
-            self.plain_until = start + (columns_before_images(arguments, self._extra, facts) if self._divisible else 0)
+            self.plain_until = start + (self._first_image or 0)
 
     def _unusual_throughout(self) -> str | None:
         shape = (1, self.width) if self.positions is None else self.positions.shape
@@ -134,8 +135,9 @@ class ForwardCall:
         # A model that builds masks from token types looks them up by column, counting the cached ones too.
         types_from = 0 if "create_masks_for_generate" in vars(type(self._facts.model)) else start
         for name in TOKEN_TYPES:
-            if (types := arguments.get(name)) is not None and start and (start > self.start or not types_from):
-                arguments[name] = torch.nn.functional.pad(types, (stop - types_from - types.shape[1], 0))
+            if arguments.get(name) is not None and start and self._first_image is not None:
+                types = types_of_new_columns(arguments[name], self.width)
+                arguments[name] = torch.nn.functional.pad(types, (self.start - types_from, 0))
         if self.has_usual_mask and arguments.get("attention_mask") is not None:
             # A model without attention takes a mask for the new columns alone.
             first = 0 if self._facts.layout.attention else start

@@ -43,6 +43,7 @@ class ForwardHandler:
         self._prompts: list[LookupPrompt] = []  # Those that were looked up, while their blocks are being shared.
         # Whether the model's own attention runs in this pass, and so needs each layer's KV as whole tensors.
         self.gathers = False
+        self.only_token_ids = True  # Whether its calls' ids, masks and positions were all that its KV came from.
         self.outputs_from = 0  # The first column whose logits the caller uses, where that is known from outside.
         warning = "the model is compiled, and the engine's requests run it uncompiled"
         runner.cleanup.enter_context(uncompiled(facts.wrapped, partial(runner.warn_once, logger, warning)))
@@ -97,6 +98,7 @@ class ForwardHandler:
         runner = self._runner
         self._check_model(model)
         call = ForwardCall(arguments, runner.columns(), self._facts, self.outputs_from)
+        self.only_token_ids &= call.ids is not None and not call.unusual
         if not runner.has_run:
             runner.check_fits(call.sequences())
         run = partial(self._run, forward, keep_past)
@@ -121,7 +123,7 @@ class ForwardHandler:
         distinct, columns = call.of_rows(firsts), call.skippable()
         runner.select(firsts, keep_room=True)
         padding, layout = distinct.padding(), self._facts.layout
-        if runner.root and layout.states and len(set(padding)) > 1 and columns > max(*padding, layout.block_tokens):
+        if runner.root and layout.states and len(set(padding)) > 1 and columns > layout.block_tokens:
 
             def prefill(row: int) -> None:
                 alone = distinct.of_rows([row])

@@ -29,8 +29,7 @@ class GenerateCalls:
     def run(self, generate: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], salt: str) -> Any:
         if clash := _clashing_argument(kwargs):
             raise UnsupportedError(f"the engine brings its own cache: drop {clash}")
-        given = args[1] if len(args) > 1 else kwargs.get("generation_config")
-        settings = given or self._facts.model.generation_config
+        settings = _given_settings(args, kwargs) or self._facts.model.generation_config
         limits = (kwargs.get("max_new_tokens"), kwargs.get("max_length"), settings.max_new_tokens, settings.max_length)
         kwargs = {name: value for name, value in kwargs.items() if name not in CACHE_ARGUMENTS} | {
             name: value
@@ -47,6 +46,8 @@ class GenerateCalls:
                 output = generate(*args, **kwargs, **{self._facts.cache_argument: cache})
         finally:
             _running.reset(token)
+        if cache.handler.only_token_ids and isinstance(sequences := getattr(output, "sequences", None), torch.Tensor):
+            cache.conversation = sequences[:, :-1]
         if not cache.handler.looked_up:
             self._count_bypass(args, kwargs, "this way of generating did not use the cache that it was given")
         return output
@@ -56,10 +57,13 @@ class GenerateCalls:
         ours = {name: cache for name, cache in kwargs.items() if isinstance(cache, TieredCache)}
         if _running.get() is self._facts.model or not all(cache.runner.closed for cache in ours.values()):
             return generate(*args, **kwargs)
-        # The cache in an earlier result is closed, and the lookup finds its blocks again.
+        for cache in ours.values():
+            _check_continues(cache, _prompt_ids(args, kwargs))
         kwargs = {name: value for name, value in kwargs.items() if name not in ours}
         if clash := _clashing_argument(kwargs):
             self._count_bypass(args, kwargs, f"the call sets {clash} itself")
+        elif getattr(_given_settings(args, kwargs), "is_assistant", False):
+            self._count_bypass(args, kwargs, "the model is another's assistant, which keeps its cache between calls")
         elif autocast_is_on(self._facts.device):
             self._count_bypass(args, kwargs, "autocast is on")
         else:
@@ -72,6 +76,20 @@ class GenerateCalls:
         if self._context.lookup and not (prompt["input_ids"] is prompt["inputs_embeds"] is None):
             with self._context.store.locked():
                 self._context.lookup.bypass(ForwardCall(prompt, 0, self._facts).prompt_tokens(), reason)
+
+
+def _check_continues(closed: TieredCache, ids: torch.Tensor | None) -> None:
+    """The cache in an earlier result is closed. A lookup can take its place only if the call has all that it held."""
+    held = closed.conversation
+    if held is None or ids is None or not torch.equal(ids[:, : held.shape[1]].to(held), held):
+        raise UnsupportedError(
+            "the cache in an earlier result is closed, and this call does not repeat all that it held: pass the whole "
+            "conversation, with its images, and no cache. The engine finds what it can reuse"
+        )
+
+
+def _given_settings(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[1] if len(args) > 1 else kwargs.get("generation_config")
 
 
 def _prompt_ids(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:

@@ -158,6 +158,12 @@ class Layout:
         """The bytes that ``tokens`` tokens take in all layers of a group. Empty levels are not counted."""
         return sum(self.groups[group].sizes) * tokens // self.block_tokens
 
+    def levels(self, group: int) -> int:
+        """How many levels of a group's page are in use."""
+        if group in self.pieces:
+            return math.ceil(sum(self.groups[group].sizes) / self.block_bytes)
+        return self.places[self.groups[group].layers[-1]].level + 1
+
     def block_of(self, layer: int, page: torch.Tensor) -> torch.Tensor:
         """A layer's block in a page of its group, as ``[token, head, size]``, without a copy."""
         place = self.places[layer]

@@ -125,7 +125,7 @@ class PrefixLookup:
         if reusable > max(hit, max_tokens):
             self.explain_bypass("the call asks for outputs at tokens that are cached")
         elif reusable > hit:
-            self.explain_bypass("the rows of a batch resume at one column, and another row had less cached")
+            self.explain_bypass("the rows of a batch resume at one column, and the others could not resume as late")
         return missed
 
     def _fate_of(self, key: bytes, group: int) -> Fate:

@@ -79,7 +79,9 @@ class RequestRunner:
     def check_open(self) -> None:
         self._store.check_open()
         if self.closed:
-            raise CacheError("this cache is closed: use it inside its `with engine.cache_for(...)` block")
+            raise CacheError(
+                "this cache is closed: one from generate ends with that call, and one from cache_for with its block"
+            )
 
     @contextmanager
     def locked(self) -> Iterator[None]:

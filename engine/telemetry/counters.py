@@ -64,6 +64,7 @@ class Counters:
         self.lock = threading.RLock()
         self._layout = layout
         self.by_group: list[Counter[str]] = [Counter() for _ in layout.groups]
+        self.bytes_now: Counter[str] = Counter()  # The sum over all groups of each gauge that has a peak.
         self._waited = [0.0] * len(layout.groups)
         self._late_prefetches: Counter[int] = Counter()  # By layer, since a group's layers differ in this.
         self._no_layer: Counter[str] = Counter()  # Layer figures that belong to no layer. They go in the overflow row.
@@ -90,7 +91,7 @@ class Counters:
 
     def note_peaks(self) -> None:
         for peak, gauge in _PEAKS.items():
-            now = sum(stats[gauge] for stats in self.by_group) + self._no_layer[gauge]
+            now = self.bytes_now[gauge] + self._no_layer[gauge]
             self.totals[peak] = max(self.totals[peak], now)
 
     def count(self, group: int | None, **amounts: int) -> None:

@@ -74,6 +74,8 @@ class ReportBuilder:
         tokens = backend.slots // len(layout.paged) * layout.block_tokens if layout.paged else None
         report = TierReport(capacity_bytes=budget, capacity_tokens=tokens)
         if budget:
-            report.pinned_ratio = pages[f"held_{tier}"] * layout.page_bytes / budget
-            report.resident_ratio = (pages[tier] * layout.page_bytes + self.counters.foreign_bytes(tier)) / budget
+            # A page counts whole, although the disk leaves out its empty levels and so can hold a few more.
+            held, resident = (pages[name] * layout.page_bytes for name in (f"held_{tier}", tier))
+            report.pinned_ratio = min(1.0, held / budget)
+            report.resident_ratio = min(1.0, (resident + self.counters.foreign_bytes(tier)) / budget)
         return report

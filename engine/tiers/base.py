@@ -33,7 +33,8 @@ class TierBackend(ABC):
 
     def __init__(self, budget: int, layout: Layout) -> None:
         self.budget, self.layout = budget, layout
-        self.slots = budget // self.slot_bytes(layout)
+        self._slot_bytes = self.slot_bytes(layout)
+        self.slots = budget // self._slot_bytes
 
     @property
     @abstractmethod
@@ -69,7 +70,7 @@ class TierBackend(ABC):
     @property
     def has_spare_slot(self) -> bool:
         """Whether a page fits without reclaiming anything."""
-        return (self.free - 1) * self.slot_bytes(self.layout) >= self.foreign_bytes
+        return (self.free - 1) * self._slot_bytes >= self.foreign_bytes
 
     def has(self, address: Address) -> bool:
         """A cheap check that a written page is still there. It does not read the page."""

@@ -12,7 +12,7 @@ import torch
 from ..config import CacheConfig
 from ..layout.groups import Layout
 from .base import StoredPage, TierBackend
-from .disk_files import NAME, READ_FLAGS, FileFormat, file_name, unlink
+from .disk_files import NAME, READ_FLAGS, FileFormat, file_name, formats_of, unlink
 from .disk_folder import LockedFolder
 from .disk_upgrade import upgrade
 
@@ -23,17 +23,16 @@ _MIN_BYTES_PER_THREAD = 1 << 20  # Below this, handing a read to another thread 
 _READ_AHEAD_STEP = 128 << 10  # Linux cuts a read-ahead request at the device's limit, which may be this low.
 
 
-def _format_of(layout: Layout) -> FileFormat:
-    return FileFormat(1 if layout.fits_format_1 else 2, layout.depth, layout.block_bytes)
-
-
 class DiskTier(TierBackend):
-    """A tier of files. An address is a file name: the layout's tag, the layer group and the key."""
+    """A tier of files. An address is a file name: the layout's tag, the layer group and the key.
+
+    A slot is the room for the largest file. The budget is kept in bytes, so smaller files can outnumber the slots.
+    """
 
     def __init__(self, config: CacheConfig, budget: int, layout: Layout) -> None:
         super().__init__(budget, layout)
-        self._format, self._file_bytes = _format_of(layout), self.slot_bytes(layout)
-        self._used_slots = 0
+        self._formats = formats_of(layout)
+        self._used_bytes = 0
         # The slots that bear each name. There are two while a page leaves memory during its copy in the background.
         self._names: Counter[str] = Counter()
         self._foreign: deque[tuple[str, int]] = deque()  # Files of models with another layout, oldest first.
@@ -44,22 +43,25 @@ class DiskTier(TierBackend):
 
     @classmethod
     def slot_bytes(cls, layout: Layout) -> int:
-        return _format_of(layout).file_bytes
+        return max(each.file_bytes for each in formats_of(layout))
+
+    def _format(self, address: str) -> FileFormat:
+        return self._formats[int(address.split("-")[1])]
 
     @property
     def free(self) -> int:
-        return self.slots - self._used_slots
+        return (self.budget - self._used_bytes) // self._slot_bytes
 
     @property
     def foreign_bytes(self) -> int:
         return self._foreign_bytes
 
     def _unused_bytes(self) -> int:
-        return self.budget - self._used_slots * self._file_bytes - self._foreign_bytes
+        return self.budget - self._used_bytes - self._foreign_bytes
 
     def restore(self) -> list[StoredPage]:
         """Also deletes what a crash left behind, and the oldest files that exceed the budget."""
-        upgrade(self._folder.path, self.layout, self._format)
+        upgrade(self._folder.path, self.layout)
         found = []
         for entry in os.scandir(self._folder.path):
             if (match := NAME.fullmatch(entry.name)) and entry.is_file(follow_symlinks=False):
@@ -73,7 +75,7 @@ class DiskTier(TierBackend):
             if left_by_a_crash or size > self._unused_bytes() or (ours and not self._is_well_formed(page, size)):
                 self._unlink(name)
             elif ours:
-                self._used_slots += 1
+                self._used_bytes += size
                 self._names[name] += 1
                 restored.append(page)
             else:
@@ -83,10 +85,14 @@ class DiskTier(TierBackend):
 
     def _is_well_formed(self, page: StoredPage, size: int) -> bool:
         known_group = page.group < len(self.layout.groups)
-        return known_group and size == self._file_bytes and page.address == file_name(self.layout.tag, *page[1:])
+        return (
+            known_group
+            and size == self._formats[page.group].file_bytes
+            and page.address == file_name(self.layout.tag, *page[1:])
+        )
 
     def allocate(self, group: int, key: bytes | None, after: str | None = None) -> str:
-        self._used_slots += 1
+        self._used_bytes += self._formats[group].file_bytes
         while self._unused_bytes() < 0:
             name, size = self._foreign.popleft()
             self._unlink(name)
@@ -95,7 +101,7 @@ class DiskTier(TierBackend):
         return name
 
     def release(self, address: str) -> None:
-        self._used_slots -= 1
+        self._used_bytes -= self._format(address).file_bytes
         self._names[address] -= 1
         if not self._names[address]:
             del self._names[address]
@@ -107,10 +113,10 @@ class DiskTier(TierBackend):
     def write(self, address: str, blocks: torch.Tensor) -> None:
         if self._folder.renew():
             logger.warning("the disk tier's folder was deleted. It has been made again, as %s", self._folder.path)
-        self._format.write(self._folder.path / address, blocks)
+        self._format(address).write(self._folder.path / address, blocks)
 
     def read(self, address: str, targets: Iterable[tuple[int, torch.Tensor]]) -> None:
-        self._format.read(self._folder.path, address, targets)
+        self._format(address).read(self._folder.path, address, targets)
 
     def read_page(self, address: str, target: torch.Tensor) -> None:
         """Several threads share the levels, because copying and checking take longer than a fast disk does."""
@@ -130,7 +136,7 @@ class DiskTier(TierBackend):
         with suppress(AttributeError, OSError):  # macOS has no posix_fadvise.
             descriptor = os.open(self._folder.path / address, READ_FLAGS)
             try:
-                for offset in range(0, self._file_bytes, _READ_AHEAD_STEP):
+                for offset in range(0, self._slot_bytes, _READ_AHEAD_STEP):
                     os.posix_fadvise(descriptor, offset, _READ_AHEAD_STEP, os.POSIX_FADV_WILLNEED)
             finally:
                 os.close(descriptor)

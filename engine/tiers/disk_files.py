@@ -1,7 +1,8 @@
 """The files of the disk tier: their names, and their bytes in each format.
 
 A file is a header, then each level of a page followed by a checksum that also covers the file's name. In format 1, a
-level is one layer's block. In format 2 it may also hold several narrow layers, a part of a checkpoint, or nothing.
+level is one layer's block. In format 2 it may also hold several narrow layers or a part of a checkpoint, and a page's
+empty levels are left out.
 """
 
 import errno
@@ -16,6 +17,7 @@ import torch
 
 from ..errors import LostCopyError, StorageError
 from ..hashing import CHECKSUM_BYTES, KEY_BYTES, checksum, tensor_bytes
+from ..layout.groups import Layout
 
 # The layout's tag, the layer group, the key, whether the page can be shared, and whether it is still being written.
 NAME = re.compile(rf"([0-9a-f]{{16}})-(\d+)-([0-9a-f]{{{2 * KEY_BYTES}}})\.(kv|live)(\.part)?", re.ASCII)
@@ -37,6 +39,7 @@ class FileFormat:
 
     def __init__(self, version: int, levels: int, level_bytes: int) -> None:
         self._header = _HEADER.pack(b"KVGAUGE\0", version, levels, level_bytes)
+        self._levels = levels
         self.file_bytes = _HEADER.size + levels * (level_bytes + CHECKSUM_BYTES)
 
     def write(self, path: Path, blocks: torch.Tensor) -> None:
@@ -45,7 +48,7 @@ class FileFormat:
         try:
             with os.fdopen(create(part), "wb") as file:
                 file.write(self._header)
-                for level, block in enumerate(blocks):
+                for level, block in enumerate(blocks[: self._levels]):
                     data = tensor_bytes(block.cpu())
                     file.write(data)
                     file.write(checksum(f"{path.name}/{level}", data))
@@ -60,7 +63,7 @@ class FileFormat:
             descriptor = os.open(path, READ_FLAGS)
             try:
                 intact = os.pread(descriptor, _HEADER.size, 0) == self._header and all(
-                    _read_level(descriptor, name, level, target) for level, target in targets
+                    self._read_level(descriptor, name, level, target) for level, target in targets
                 )
             finally:
                 os.close(descriptor)
@@ -70,17 +73,25 @@ class FileFormat:
         if not intact:
             raise LostCopyError(f"{path} is damaged: it does not match its checksum")
 
+    def _read_level(self, descriptor: int, name: str, level: int, target: torch.Tensor) -> bool:
+        """Returns whether the level is intact."""
+        if level >= self._levels:
+            target.zero_()
+            return True
+        buffer = target if target.is_cpu else torch.empty_like(target, device="cpu")
+        data, stored_checksum = tensor_bytes(buffer), bytearray(CHECKSUM_BYTES)
+        size = len(data) + CHECKSUM_BYTES
+        if os.preadv(descriptor, [data, stored_checksum], _HEADER.size + level * size) != size:
+            return False
+        if buffer is not target:
+            target.copy_(buffer)
+        return checksum(f"{name}/{level}", data) == stored_checksum
 
-def _read_level(descriptor: int, name: str, level: int, target: torch.Tensor) -> bool:
-    """Returns whether the level is intact."""
-    buffer = target if target.is_cpu else torch.empty_like(target, device="cpu")
-    data, stored_checksum = tensor_bytes(buffer), bytearray(CHECKSUM_BYTES)
-    size = len(data) + CHECKSUM_BYTES
-    if os.preadv(descriptor, [data, stored_checksum], _HEADER.size + level * size) != size:
-        return False
-    if buffer is not target:
-        target.copy_(buffer)
-    return checksum(f"{name}/{level}", data) == stored_checksum
+
+def formats_of(layout: Layout) -> list[FileFormat]:
+    """The format of each group's files."""
+    version = 1 if layout.fits_format_1 else 2
+    return [FileFormat(version, layout.levels(group), layout.block_bytes) for group in range(len(layout.groups))]
 
 
 def cause(error: OSError) -> str:

@@ -15,7 +15,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvgauge.engine import CacheError
+from kvgauge.engine import CacheConfig, CacheEngine, CacheError
 from kvgauge.engine.blocks.keys import chain, root_key
 from tests.engine.faults import FaultyDisk, block_files, flip
 from tests.engine.support import engine_for, feed, probe_each_model_once
@@ -108,6 +108,15 @@ def test_files_of_many_small_groups_are_converted_to_a_few():
         ]
         assert {path.read_bytes()[8] for path in block_files(folder)} == {2}
         assert len(block_files(folder)) < 0.6 * len(before)
+
+
+def test_a_disk_that_was_exactly_full_is_converted_whole():
+    with copy_of("deep/disk-v1") as folder:
+        budget = sum(path.stat().st_size for path in block_files(folder))
+        config = CacheConfig(disk_budget=budget, disk_path=folder, block_tokens=4)
+        with CacheEngine(MODELS["deep"], config) as engine:
+            assert len(block_files(folder)) == len(block_files(SAMPLES / "deep/disk-v2"))
+            assert feed(engine, MODELS["deep"], PROMPT) == 12
 
 
 def test_a_conversion_that_cannot_write_loses_nothing(monkeypatch):

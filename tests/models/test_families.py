@@ -1,13 +1,15 @@
 """The trial of make test-models, on the families that people pick today."""
 
 import pytest
+import torch
 import transformers
 
 from kvgauge.engine.hf.arguments import TEXT_BEFORE_AN_IMAGE_IS_PLAIN
-from tests.models.images import IMAGE_TYPES
+from tests.engine.support import assert_same, engine_for
+from tests.models.images import IMAGE_TYPES, image_prompt
 from tests.models.table import PAGE
 from tests.models.tiny import build_tiny
-from tests.models.trial import run_trial
+from tests.models.trial import GREEDY, run_trial, text
 
 # Each with a kind of layer that its tiny model must have.
 CAUSAL = {
@@ -39,6 +41,18 @@ def test_an_image_text_family_reuses_text_also_before_an_image(model_type):
     outcome = run_trial(build_tiny("image-text", model_type))
     assert "text before an image is reused" in outcome.notes
     assert_documented("image-text", model_type, outcome)
+
+
+@pytest.mark.parametrize("model_type", ["gemma4", "qwen3_vl"])
+@pytest.mark.parametrize("after", [1, 12])
+def test_an_image_with_prompt_lookup(model_type, after):
+    model, before = build_tiny("image-text", model_type), text(12, 0).repeat(1, 3)
+    prompt = image_prompt(model, before, before[:, :after], 0) | GREEDY | {"prompt_lookup_num_tokens": 4}
+    expected = torch.stack(model.generate(**prompt).logits)
+    with engine_for(model, 100) as engine:
+        for _ in range(2):
+            assert_same(torch.stack(engine.generate(**prompt).logits), expected)
+        assert engine.report().prefix_cache.hit_tokens["device"] == 36
 
 
 def test_jamba_goes_on_from_its_state_where_transformers_lets_it():

@@ -227,7 +227,12 @@ class EngineMachine(RuleBasedStateMachine):
             for tier, backend in store.tiers.backends.items():
                 addresses = [page.addresses[tier] for page in pages if tier in page.addresses]
                 arriving = sum(page.moving_to == tier == "disk" for page in pages)
-                assert len(addresses) == len(set(addresses)) == backend.slots - backend.free - arriving
+                assert len(addresses) == len(set(addresses))
+                if tier == "disk":
+                    there = [page for page in pages if "disk" in (page.stored_in, page.moving_to)]
+                    assert backend._used_bytes == sum(backend._formats[page.group].file_bytes for page in there)
+                else:
+                    assert len(addresses) == backend.slots - backend.free
                 assert backend.free >= 0
                 if tier == "disk" and not arriving:
                     assert {path.name for path in block_files(self.folder)} <= set(addresses)

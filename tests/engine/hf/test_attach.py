@@ -23,6 +23,8 @@ from tests.engine.support import (
     tokens,
     with_cache,
 )
+from tests.models.images import image_prompt
+from tests.models.tiny import build_tiny
 from tests.support.tools import ROOT, missing
 
 TEXT = "The keeper counted ships from the lighthouse, and wrote the weather beside each name."
@@ -124,6 +126,25 @@ def test_a_chat_that_passes_its_last_cache_back():
         second = model.generate(ids, **SHORT, **{keyword: first[keyword]})
         assert hits(engine) == 32
     assert torch.equal(second, model.generate(ids, **SHORT))
+
+
+def test_a_cache_that_is_passed_back_without_all_that_it_held_is_refused():
+    model = build_tiny("image-text", "llava")
+    keyword, text = next(iter(with_cache(model, None))), {"input_ids": tokens(30)}
+    with engine_for(model, 60) as engine, engine.attach():
+        for prompt, left_out in [(image_prompt(model, tokens(9), tokens(5), 0), 0), (text, 32)]:
+            first = model.generate(**prompt, **SHORT, return_dict_in_generate=True)
+            ids = torch.cat([first.sequences, tokens(5, seed=1)], 1)
+            with pytest.raises(UnsupportedError, match="pass the whole conversation, with its images"):
+                model.generate(ids[:, left_out:], attention_mask=torch.ones_like(ids), **{keyword: first[keyword]})
+
+
+def test_an_attached_model_can_assist_another(caplog):
+    assistant, expected = build(seed=1), tiny().generate(tokens(30), max_new_tokens=8)
+    with engine_for(assistant, 60) as engine, engine.attach():
+        assert torch.equal(tiny().generate(tokens(30), max_new_tokens=8, assistant_model=assistant), expected)
+        assert bypassed(engine) == engine.report().prefix_cache.query_tokens >= 30
+    assert "another's assistant" in caplog.text
 
 
 def test_the_engines_own_ways_are_counted_once_while_it_is_attached():

@@ -101,7 +101,10 @@ def test_a_checkpoint_without_room_is_left_out_and_that_is_logged(caplog, tmp_pa
 
 @pytest.mark.parametrize("family", ["qwen3_next", "jamba", "mamba2"])
 def test_each_row_of_a_padded_batch_resumes_at_its_own_checkpoint(family):
-    model, batch = tiny(family), padded(tokens(41), tokens(30, seed=1), tokens(30, seed=1), tokens(19, seed=2))
+    model, batch = (
+        tiny(family),
+        padded(tokens(41), tokens(30, seed=1), tokens(30, seed=1), tokens(19, seed=2), tokens(1)),
+    )
     with engine_for(model, 3000) as engine:
         for _ in range(2):
             assert_same_generation(engine, model, batch["input_ids"], attention_mask=batch["attention_mask"], **ONE)

@@ -123,7 +123,7 @@ def test_a_row_that_another_holds_back_is_bypassed_and_padding_is_no_token(caplo
         feed(engine, tiny(), known)
         added = added_by(engine, lambda: engine.generate(ids, attention_mask=(ids > 0).long(), **ONE_TOKEN))
         assert added == {"hit": 5, "bypassed": 11, "first_seen": 1 + 12}
-    assert "another row had less cached" in caplog.text
+    assert "the others could not resume as late" in caplog.text
 
 
 def test_tokens_after_a_hole_in_the_mask_are_bypassed(caplog):
