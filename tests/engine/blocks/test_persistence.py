@@ -1,6 +1,7 @@
 """Blocks reach the disk while the engine runs, and no request waits for that."""
 
 import shutil
+import signal
 import threading
 
 import pytest
@@ -9,6 +10,8 @@ from kvgauge.engine import ConfigError, StorageError
 from kvgauge.engine.blocks import persistence
 from tests.engine.faults import FaultyDisk, block_files
 from tests.engine.support import engine_for, feed, tiny, tokens
+from tests.support.processes import Process
+from tests.support.tools import ENGINE_PYTHON, ROOT
 
 
 @pytest.fixture
@@ -41,6 +44,19 @@ def test_an_idle_engine_copies_its_blocks_and_keeps_them_in_memory(family, idle_
         assert reused_after_a_crash(model, tmp_path, tokens(30)) == 28
         feed(engine, model, tokens(30))
         assert engine.report().prefix_cache.hit_tokens == {"device": 28, "disk": 0}
+
+
+def test_a_program_that_is_killed_after_a_pause_leaves_its_blocks(tmp_path):
+    script = """
+import signal
+from tests.engine.support import engine_for, tiny, tokens
+engine_for(tiny(), 40, 0, 40, sys.argv[1]).generate(tokens(30), max_new_tokens=1)
+signal.pause()
+"""
+    with Process([*ENGINE_PYTHON, script, tmp_path], cwd=ROOT) as program:
+        program.wait_until(lambda: [path.suffix for path in block_files(tmp_path)] == [".kv"] * 7, timeout=120)
+        assert program.stop() == -signal.SIGTERM
+    assert reused_after_a_crash(tiny(), tmp_path, tokens(30)) == 28
 
 
 def test_idle_copies_take_only_spare_space_and_the_start_of_a_prompt_first(idle_at_once, tmp_path):
