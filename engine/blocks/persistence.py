@@ -43,13 +43,13 @@ class Persistence:
 
     def _copy_when_idle(self) -> None:
         while not self._stopped.wait(self._idle_at - time.monotonic()):
-            idle_at = self._idle_at
+            if (idle_at := self._idle_at) > time.monotonic():
+                continue
             # A failed write has been logged and counted. The writer refuses work once the interpreter is ending.
             with suppress(StorageError, RuntimeError):
-                if time.monotonic() >= idle_at:
-                    self._use_spare_space(idle_at)
+                self._use_spare_space(idle_at)
             with self._store.locked():
-                if self._idle_at == idle_at <= time.monotonic():
+                if self._idle_at == idle_at:
                     self._thread = None
                     return
 

@@ -21,7 +21,7 @@ _running: ContextVar[Any] = ContextVar("kvgauge_generating", default=None)  # Th
 
 
 class GenerateCalls:
-    """``new_cache`` takes a salt and the number of tokens that the request is expected to add."""
+    """One engine's calls of ``generate``. ``new_cache`` takes a salt and how many tokens a request may add."""
 
     def __init__(self, facts: ModelFacts, context: EngineContext, new_cache: Callable[[str, int], TieredCache]) -> None:
         self._facts, self._context, self._new_cache = facts, context, new_cache

@@ -53,7 +53,7 @@ def test_it_uses_every_tier_shows_an_absence_and_cleans_up(model, tmp_path):
 
 
 def test_it_ends_by_itself_with_final_reports(monkeypatch):
-    monkeypatch.setattr("kvgauge.cli.demo.signal", SimpleNamespace(**vars(signal) | {"signal": lambda *_: None}))
+    monkeypatch.setattr("kvgauge.cli.options.signal", SimpleNamespace(**vars(signal) | {"signal": lambda *_: None}))
     with SidecarProcess() as sidecar:
         arguments = ["demo", "--tiny", "--duration=1s", f"--push={sidecar.push_url}", "--source=mine"]
         result = CliRunner().invoke(main, arguments, catch_exceptions=False)
