@@ -34,8 +34,10 @@ class EngineProcess(Process):
 
 class Session:
     def __init__(self, folder):
+        from kvgauge.engine.blocks import persistence
         from tests.engine import support
 
+        persistence.IDLE_SECONDS = 3600  # A test compares a report with later ones, so nothing may move meanwhile.
         self.support, self.model = support, support.tiny()
         self.engine = support.engine_for(self.model, **TIER_BLOCKS, path=folder, block=BLOCK_TOKENS)
         self.held = contextlib.ExitStack()
