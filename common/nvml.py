@@ -31,7 +31,10 @@ class GpuReader:
 
         Each device's figures are named as the fields of a ``GpuReport`` are.
         """
-        import pynvml
+        try:
+            import pynvml
+        except (OSError, ImportError):  # The process has no descriptor to spare just now.
+            return {}
 
         self._nvml = pynvml
         step = wait / 3

@@ -111,6 +111,19 @@ def test_cards_are_chosen_by_uuid_whatever_cuda_shows(tmp_path, visible):
     assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "GPU-plain\n"
 
 
+def test_a_first_reading_without_a_free_descriptor_is_only_absent(tmp_path):
+    script = """
+import resource
+from kvgauge.common.nvml import GpuReader
+reader, limits = GpuReader(), resource.getrlimit(resource.RLIMIT_NOFILE)
+for soft in (0, limits[0]):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, limits[1]))
+    print(list(reader.read(30, ["GPU-plain"])))
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], env=os.environ | stand_in(tmp_path), text=True)
+    assert output == "[]\n['GPU-plain']\n"
+
+
 @pytest.mark.gpu
 def test_a_real_card():
     if not (found := GpuReader().read(10)):
