@@ -181,4 +181,4 @@ class Placement:
         self.drop(page)
         # Every group has a page for the same tokens, so only the first group's count.
         tokens = page.tokens if page.group == 0 else 0
-        self._counters.count_total(evictions=len(self._tiers.layout.groups[page.group].layers), evicted_tokens=tokens)
+        self._counters.count_total(evictions=self._tiers.layout.blocks_in_page(page.group), evicted_tokens=tokens)

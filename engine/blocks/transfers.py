@@ -135,7 +135,7 @@ class Transfers:
 
     def cancel(self, page: KVPage) -> None:
         """Call off the transfer of a dropped page. One that has begun runs to its end, and its result is discarded."""
-        self._counters.count_total(cancellations=len(self._tiers.layout.groups[page.group].layers))
+        self._counters.count_total(cancellations=self._tiers.layout.blocks_in_page(page.group))
         transfer = self._running[page]
         if isinstance(transfer, _StorageWrite) and transfer.future.cancel():
             self.finish(page)

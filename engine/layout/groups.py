@@ -158,6 +158,10 @@ class Layout:
         """The bytes that ``tokens`` tokens take in all layers of a group. Empty levels are not counted."""
         return sum(self.groups[group].sizes) * tokens // self.block_tokens
 
+    def blocks_in_page(self, group: int) -> int:
+        """How many blocks a report counts for one page of a group: one for each of its layers."""
+        return len(self.groups[group].layers)
+
     def levels(self, group: int) -> int:
         """How many levels of a group's page are in use."""
         if group in self.pieces:

@@ -59,7 +59,7 @@ class Batch:
 
     def _new_tail(self, group: int, index: int, after: KVPage | None) -> KVPage:
         page = self.store.new_page(group, index, after)
-        self.store.counters.count_total(tail_allocations=self._blocks_in(page))
+        self.store.counters.count_total(tail_allocations=self._layout.blocks_in_page(page.group))
         return page
 
     def _writable(self, page: KVPage | None) -> KVPage:
@@ -92,11 +92,8 @@ class Batch:
         if page.ref_count > 1 or not page.in_memory or page.moving_to:
             return False
         self.store.reopen(page)
-        self.store.counters.count_total(tail_allocations=self._blocks_in(page))
+        self.store.counters.count_total(tail_allocations=self._layout.blocks_in_page(page.group))
         return True
-
-    def _blocks_in(self, page: KVPage) -> int:
-        return len(self._layout.groups[page.group].layers)
 
     def promote(self) -> None:
         """Move pages to the device for as long as it has slots that no request holds."""
@@ -157,7 +154,7 @@ class Batch:
                 self.store.release(page, left_window=True)
             if page.dropped:
                 self.count_passed(rows, page.group, size)
-                self.store.counters.count_total(discarded_sliding_blocks=self._blocks_in(page))
+                self.store.counters.count_total(discarded_sliding_blocks=self._layout.blocks_in_page(page.group))
 
     def count_passed(self, rows: Sequence[BlockTable], group: int, tokens: int) -> None:
         """Count tokens that the window has left behind as cached, for as long as one of these rows is in the batch."""
