@@ -1,6 +1,5 @@
 """Loading a model by name or from a folder."""
 
-import socket
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -12,6 +11,7 @@ import torch
 
 from kvgauge.cli.models import download_size, load_model
 from tests.engine.support import build, save_with_tokenizer, tiny
+from tests.support.processes import closed_port
 
 
 @contextmanager
@@ -35,10 +35,8 @@ def hub_served_by(handler, monkeypatch, cache):
 
 @pytest.fixture
 def no_network(monkeypatch, tmp_path):
-    with socket.socket() as bound:
-        bound.bind(("127.0.0.1", 0))  # and never listening
-        with hub_at(bound.getsockname()[1], monkeypatch, tmp_path):
-            yield
+    with closed_port() as port, hub_at(port, monkeypatch, tmp_path):
+        yield
 
 
 def test_a_folder(tmp_path):

@@ -9,6 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
+_claims = []
+
 
 def wait_for(probe, timeout=30, what=None):
     """The first true value that ``probe`` returns. The longer it takes, the less often it is asked."""
@@ -21,8 +23,22 @@ def wait_for(probe, timeout=30, what=None):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """A port for a server that starts later, or more than once. No other test can get it while this process lives.
+
+    It is below the range from which the kernel serves port 0 and outgoing connections. A UDP socket of the same number
+    claims it against the other test processes, and leaves the TCP port free.
+    """
+    for port in range(20000, 32768):
+        claim = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            claim.bind(("127.0.0.1", port))
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            claim.close()
+        else:
+            _claims.append(claim)
+            return port
+    raise AssertionError("no port is free")
 
 
 @contextlib.contextmanager
