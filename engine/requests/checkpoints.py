@@ -76,6 +76,10 @@ def _write(store: PageStore, row: BlockTable, packed: torch.Tensor) -> list[KVPa
         store.check_room(store.counters.pages["held"] + len(layout.pieces))
         for group, piece in zip(layout.pieces, torch.split(packed, layout.page_bytes), strict=True):
             known = store.catalog.find(key, group)
+            if known and known.in_memory:
+                store.hold(known, index, resume_point=True)
+                held.append(known)
+                continue
             page = store.new_page(group, index, None)
             held.append(page)
             for level, part in zip(store.tiers.view(page), torch.split(piece, layout.block_bytes), strict=False):

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -222,16 +223,17 @@ class PrefixLookup:
         """Set the live state from the rows' checkpoints. Returns false if one could not be read."""
         if not batch.columns:
             return True
-        # A row that is still in its padding has a state of zeros.
-        packed = self._store.tiers.device.data.new_zeros(len(batch.rows), self._layout.state_bytes, dtype=torch.uint8)
-        for row, target in zip(batch.rows, packed, strict=True):
-            for page in row.checkpoint:
+        # Rows that resume at one checkpoint read it once. A row that is still in its padding has a state of zeros.
+        zeros = partial(self._store.tiers.device.data.new_zeros, self._layout.state_bytes, dtype=torch.uint8)
+        packed = {checkpoint: zeros() for checkpoint in dict.fromkeys(tuple(row.checkpoint) for row in batch.rows)}
+        for checkpoint, target in packed.items():
+            for page in checkpoint:
                 try:
                     read_piece(self._store, page, target)
                 except StorageError as error:
                     self._read_failed(page, error)
                     return False
-        state.unpack(list(packed))
+        state.unpack([packed[tuple(row.checkpoint)] for row in batch.rows])
         return True
 
     def _read_failed(self, page: KVPage, error: StorageError) -> None:
@@ -253,7 +255,8 @@ class PrefixLookup:
             try:
                 if not page.on_device:
                     store.placement.promote(page, previous_slot)
-                if not page.in_memory:
+                # A checkpoint is read right after this, which checks it too.
+                if not page.in_memory and page.group not in self._layout.pieces:
                     store.tiers[page.tier].check(page.address)
             except StorageError as error:
                 self._read_failed(page, error)

@@ -1,11 +1,15 @@
 """Recurrent state and windows: where a prompt can resume, and that every way of decoding stays exact."""
 
+from collections import Counter
+
 import pytest
 import torch
 import transformers
 
 from kvgauge.engine import BudgetError, UnsupportedError
+from kvgauge.engine.tiers import disk
 from kvgauge.reports import decode, encode
+from tests.engine.faults import flip
 from tests.engine.hf.test_logits import assert_same_generation, hits
 from tests.engine.support import (
     NEWER_FAMILIES,
@@ -86,6 +90,38 @@ def test_checkpoints_stay_at_each_chunk_at_the_prompts_end_and_where_it_branched
 def test_a_prompt_that_ends_on_a_block_boundary_is_reused_too():
     with engine_for(tiny("lfm2"), 300) as engine:
         assert [feed(engine, tiny("lfm2"), tokens(count)) for count in (32, 32, 33)] == [0, 28, 32]
+
+
+def test_a_checkpoint_that_is_in_memory_takes_no_new_pages(monkeypatch):
+    model, written = tiny("qwen3_next"), Counter()
+    with engine_for(model, 400) as engine:
+        store = engine._store
+        new_page = store.new_page
+        monkeypatch.setattr(store, "new_page", lambda group, *rest: written.update([group]) or new_page(group, *rest))
+        assert [feed(engine, model, tokens(32)) for _ in range(2)] == [0, 28]
+        assert {written[group] for group in store.layout.pieces} == {len(checkpoints(engine))}
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_a_checkpoint_that_stays_on_disk_is_read_once_and_checked(damaged, monkeypatch, tmp_path):
+    model, read, blocks = tiny("qwen3_next"), disk.DiskTier.read, Counter()
+    with engine_for(model, 400, 0, 400, tmp_path) as engine:
+        feed(engine, model, tokens(30))
+
+    def counting(tier, address, targets):
+        targets = list(targets)
+        blocks[address] += len(targets)
+        read(tier, address, targets)
+
+    monkeypatch.setattr(disk.DiskTier, "read", counting)
+    with engine_for(model, 6, 400, 400, tmp_path) as engine:
+        layout = engine._store.layout
+        pieces = {page.address for page in engine._store.catalog.pages if page.group in layout.pieces}
+        if damaged:
+            flip(next(tmp_path.glob(f"*/{min(pieces)}")), -1)
+        questions = torch.cat([ask(tokens(30)[:, :28], seed, 3) for seed in (1, 2, 3)])
+        assert feed(engine, model, questions) == (0 if damaged else 28)
+        assert max(blocks[address] for address in pieces) == layout.depth
 
 
 def test_a_checkpoint_without_room_is_left_out_and_that_is_logged(caplog, tmp_path):
