@@ -139,10 +139,10 @@ class CacheEngine:
                 with cache.runner.locked():
                     batch = cache.runner.batch
                     if batch is None or len(batch.rows[0].tokens) != ids.shape[1]:
-                        raise UnsupportedError(
-                            "this prompt's KV cannot be reused: the model has dropout on (call model.eval()), or the "
-                            "prompt is past the length at which its RoPE rescales"
+                        reason = cache.fingerprint.why_unrepeatable() or (
+                            "it is past the length at which the model's RoPE rescales, or a hook changes activations"
                         )
+                        raise UnsupportedError(f"this prompt's KV cannot be reused: {reason}")
                     prompt_cache.save(Path(path), batch.rows[0], cache.fingerprint.parts, self._store)
         return int(ids.shape[1])
 

@@ -13,8 +13,10 @@ import xxhash
 
 from ..blocks.keys import POSITIONS_PART
 from ..hashing import tensor_bytes
+from .edits import StockModules
 from .patch import own_attention
 from .probe import ModelFacts
+from .quantized import is_packed, quantization_obstacle
 
 # Settings that cannot change KV. All others are in the fingerprint, so an unknown one costs a miss at worst.
 _IRRELEVANT = {
@@ -64,14 +66,19 @@ class Fingerprint:
     _adapters: list[Any]
     _dropouts: list[Any]
     _state: object
+    _quantization_obstacle: str | None
 
     def is_current(self) -> bool:
         """Whether the weights and adapters are still as they were. This is cheap enough for every forward call."""
         return self._state == _state(self._tensors, self._adapters)
 
-    def is_unrepeatable(self) -> bool:
-        """Whether KV now depends on more than the fingerprint: dropout, or adapters that peft picks row by row."""
-        return any(module.training for module in self._dropouts) or any(m._forward_pre_hooks for m in self._adapters)
+    def why_unrepeatable(self) -> str | None:
+        """Why KV now depends on more than the fingerprint, if it does."""
+        if any(module.training for module in self._dropouts):
+            return "the model has dropout on (model.eval() turns it off)"
+        if any(module._forward_pre_hooks for module in self._adapters):
+            return "the model's adapters are chosen row by row"
+        return self._quantization_obstacle
 
 
 def has_adapters(model: Any) -> bool:
@@ -85,6 +92,7 @@ class Fingerprinter:
         self._facts = facts
         self._lock = threading.Lock()
         self._digests: dict[str, tuple[object, str]] = {}
+        self._stock = StockModules(facts.model)
         self._defaults = _default_settings(facts.config.__class__)
 
     def fingerprint(self) -> Fingerprint:
@@ -92,7 +100,8 @@ class Fingerprinter:
         modules = dict(model.named_modules())
         adapters = {name: module for name, module in modules.items() if _is_adapter(module)}
         active = sorted({name for module in adapters.values() for name in _in_effect(module)})
-        weights, tuned = _split_weights(model, adapters, active)
+        entries = model.state_dict(keep_vars=True) | _adapter_buffers(adapters)
+        weights, tuned = _split_weights(model, entries, adapters, active)
         tensors = [*weights.values(), *tuned.values()]
         state = _state(tensors, adapters.values())
         with self._lock:
@@ -102,11 +111,15 @@ class Fingerprinter:
         parts["rope_frequencies"] = _summary(_frequencies(modules.values()))
         if self._facts.keeps_rope_deltas:
             parts[POSITIONS_PART] = "per request"
+        # A module that peft has wrapped comes after its wrapper, and so takes the name.
+        if edits := self._stock.edits({_unwrapped(name): module for name, module in modules.items()}):
+            parts["edited_modules"] = _summary(edits)
         if active:
             options = {name: _adapter_options(module) for name, module in adapters.items() if _in_effect(module)}
             parts["adapter"] = _summary([{name: digests[name] for name in tuned}, options])
         dropouts = [module for module in modules.values() if _drops_out(module)]
-        return Fingerprint(parts, tensors, list(adapters.values()), dropouts, state)
+        obstacle = quantization_obstacle(entries.values())
+        return Fingerprint(parts, tensors, list(adapters.values()), dropouts, state, obstacle)
 
     def _settings(self) -> dict[str, str]:
         config = self._facts.config
@@ -118,6 +131,8 @@ class Fingerprinter:
         }
         if getattr(config, "attn_logit_softcapping", None) and own_attention(config) == "sdpa":
             settings["config.attn_logit_softcapping"] = "ignored by sdpa"
+        if config.model_type == "xglm" and config.pad_token_id != self._defaults["pad_token_id"]:
+            settings["config.pad_token_id"] = str(config.pad_token_id)  # Its position table has zeros in that row.
         return settings
 
     def _digest(self, tensors: dict[str, torch.Tensor]) -> dict[str, str]:
@@ -188,18 +203,32 @@ def _adapter_options(module: Any) -> list[object]:
     ]
 
 
+def _adapter_buffers(adapters: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """These need not be in the state dict. VeRA, for one, can draw its projections from a seed instead."""
+    buffers: dict[str, torch.Tensor] = {}
+    for name, module in adapters.items():
+        for table in module._modules.keys() & module.other_param_names:
+            if module._modules[table] is not None:
+                buffers.update(module._modules[table].named_buffers(f"{name}.{table}"))
+    return buffers
+
+
+def _unwrapped(name: str) -> str:
+    return ".".join(word for word in name.split(".") if word not in _WRAPPERS)
+
+
 def _split_weights(
-    model: Any, adapters: dict[str, Any], active: list[str]
+    model: Any, entries: dict[str, Any], adapters: dict[str, Any], active: list[str]
 ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
     """The base weights, named as they are without peft, and the tensors of the active adapters."""
     known = set(getattr(model, "peft_config", ()))
     weights, tuned = {}, {}
-    for name, tensor in _plain_tensors(model.state_dict(keep_vars=True)):
+    for name, tensor in _plain_tensors(entries):
         words = name.split(".")
         # An adapter's tensor is <adapted module>.<table>.<adapter's name>...
         at = next((n for n in range(2, len(words)) if words[n] in known and ".".join(words[: n - 1]) in adapters), None)
         if at is None:
-            weights[".".join(word for word in words if word not in _WRAPPERS)] = tensor
+            weights[_unwrapped(name)] = tensor
         elif words[at] in active:
             tuned[".".join([*words[:at], str(active.index(words[at])), *words[at + 1 :]])] = tensor
     return weights, tuned
@@ -212,7 +241,7 @@ def _plain_tensors(named: dict[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
             parts, settings = tensor.__tensor_flatten__()
             kind = _summary([type(tensor).__name__, str(settings)])
             yield from _plain_tensors({f"{name}.{kind}.{part}": getattr(tensor, part) for part in parts})
-        elif isinstance(tensor, torch.Tensor):
+        elif isinstance(tensor, torch.Tensor) and not is_packed(tensor):
             yield name, tensor
 
 

@@ -88,9 +88,7 @@ class ForwardHandler:
 
     def _why_private(self, call: ForwardCall) -> str | None:
         """Why the call's KV depends on more than its tokens so far, and so cannot be reused, chunked or shared."""
-        if self._fingerprint.is_unrepeatable():
-            return "the model has dropout on, or its adapters are chosen row by row"
-        return sharing.length_obstacle(call, self._facts)
+        return self._fingerprint.why_unrepeatable() or sharing.length_obstacle(call, self._facts)
 
     @torch.no_grad()
     def handle(self, model: Any, forward: Callable[..., Any], arguments: dict[str, Any], keep_past: bool) -> Any:
@@ -149,7 +147,7 @@ class ForwardHandler:
         shareable_until = [0] * call.rows if kv_differs else sharing.shareable_until(call, padding, facts)
         if call.start and not runner.has_run:
             sharing.check_prefix_fits(batch, call, shareable_until, kv_differs)
-        always_gathers = bool(facts.gather_reason) or self._fingerprint.is_unrepeatable()
+        always_gathers = bool(facts.gather_reason or self._fingerprint.why_unrepeatable())
         outputs = []
 
         def run_chunk(start: int, stop: int) -> list[list[int]]:

@@ -10,6 +10,7 @@ import torch
 
 from kvgauge.engine import CacheConfig, CacheEngine, UnsupportedError
 from kvgauge.engine.hf.arguments import TEXT_BEFORE_AN_IMAGE_IS_PLAIN
+from kvgauge.engine.hf.edits import StockModules
 from kvgauge.engine.hf.probe import probe_model
 from tests.engine.support import assert_same, with_cache
 from tests.models.images import IMAGE_TYPES, image_prompt
@@ -159,6 +160,7 @@ def run_trial(model):
         with CacheEngine(model, tiered) as engine:
             trial.another_question(engine, THIRD)
             assert engine.report().prefix_cache.hit_tokens["disk"] >= DOCUMENT.shape[1] - CHUNK
+    assert not StockModules(model).edits(dict(model.named_modules())), "running it looks like an edit"
     notes += ["gathers whole layers"] * bool(facts.gather_reason)
     return Outcome(None, kinds_of_layer(layout), tuple(notes))
 

@@ -13,6 +13,7 @@ from transformers.cache_utils import get_layer_types_and_kwargs
 from ...errors import UnsupportedError
 from ...layout.groups import Layout
 from ..patch import cache_keyword, rope_delta_holders, uncompiled
+from ..quantized import is_observed
 from .attention import ATTENTION_KINDS, probe_attention
 from .limits import Limits, limits_of
 from .passes import ignores_zero_token_types
@@ -112,6 +113,9 @@ def _check_model(wrapped: Any, model: Any, config: Any) -> None:
             hasattr(module, "create_position_ids_from_input_ids") for module in model.modules()
         ),
         "it groups its input into patches, which depend on where a call begins": model.config.model_type == "blt",
+        "it has quantization observers, which every call changes: convert it, or disable them": any(
+            map(is_observed, model.modules())
+        ),
         "its weights are offloaded or sharded": any(p.is_meta or hasattr(p, "placements") for p in model.parameters()),
     }
     if reason := next((reason for reason, applies in refusals.items() if applies), None):

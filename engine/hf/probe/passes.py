@@ -16,7 +16,7 @@ def stock_cache(model: Any) -> DynamicCache:
 @torch.no_grad()
 def forward(model: Any, tokens: list[int], cache: DynamicCache, start: int = 0, **by_token: int) -> torch.Tensor:
     """The logits of ``tokens``, after ``start`` cached ones. ``by_token`` has arguments that are the same for all."""
-    ids = torch.tensor([tokens], device=model.get_input_embeddings().weight.device)
+    ids = torch.tensor([tokens], device=model.device)
     arguments: dict[str, Any] = {name: torch.full_like(ids, value) for name, value in by_token.items()}
     # Without these, a model that keeps a position offset would add that of its last image request.
     if start and "position_ids" in inspect.signature(model.forward).parameters:

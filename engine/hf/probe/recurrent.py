@@ -71,4 +71,9 @@ def _goes_on_from(model: Any, filled: Any, table: str, stepwise_tokens: int = 0)
     for tensor in tensors:
         tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
     cache.get_recurrent_states_to_keep = lambda *_: stepwise_tokens
-    return bool(forward(model, [3, 4], cache, start=2).isnan().any())
+    try:
+        return bool(forward(model, [3, 4], cache, start=2).isnan().any())
+    except RuntimeError:
+        # A quantized layer refuses NaN, which has then reached it. Any other cause shows again without NaN.
+        forward(model, [3, 4], copy.deepcopy(filled), start=2)
+        return True

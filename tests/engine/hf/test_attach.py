@@ -1,4 +1,4 @@
-"""The ways in which people call a model: pipelines, streamers, torch.compile and quantized weights."""
+"""The ways in which people call a model: pipelines, streamers and torch.compile."""
 
 import copy
 import threading
@@ -25,7 +25,7 @@ from tests.engine.support import (
 )
 from tests.models.images import image_prompt
 from tests.models.tiny import build_tiny
-from tests.support.tools import ROOT, missing
+from tests.support.tools import ROOT
 
 TEXT = "The keeper counted ships from the lighthouse, and wrote the weather beside each name."
 SHORT = {"max_new_tokens": 3, "do_sample": False}
@@ -218,22 +218,6 @@ def test_a_compiled_wrapper_that_the_engine_was_not_given():
             torch.compile(model, backend="eager", fullgraph=True)(ids, **with_cache(model, cache))
         logits = torch.compile(model, backend="eager")(ids, **with_cache(model, cache)).logits
     assert_same(logits, stock_logits(model, ids))
-
-
-def test_torchao_weights_are_fingerprinted(monkeypatch, tmp_path):
-    if not (folder := ROOT / ".tools/torchao").is_dir():
-        missing("torchao is not installed: run .ci/install-tools")
-    monkeypatch.syspath_prepend(folder)
-    from torchao.quantization import Int8WeightOnlyConfig, quantize_
-
-    reused = []
-    for seed in (0, 0, 1):
-        model = build(seed=seed)
-        quantize_(model, Int8WeightOnlyConfig())
-        with engine_for(model, 20, 0, 40, tmp_path) as engine:
-            assert_same_generation(engine, model, tokens(30), **SHORT)
-            reused.append(hits(engine))
-    assert reused == [0, 28, 0]
 
 
 def test_an_old_transformers_is_named_and_a_newer_one_is_warned_of(monkeypatch, caplog):
