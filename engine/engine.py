@@ -132,16 +132,15 @@ class CacheEngine:
                 raise UnsupportedError(f"a prompt cache takes one sequence of at least block_tokens ({size}) tokens")
             prompt_cache.check_target(Path(path))
             ids = input_ids[:, : call.width // size * size].to(facts.device)
+            prompt = self._prompt(ids)
             with closing(self._new_cache(salt)) as cache:
-                cache.handler.look_up(self._prompt(ids), ids.shape[1] - 1)
+                cache.handler.look_up(prompt, ids.shape[1] - 1)
                 last_only = {"logits_to_keep": 1} if "logits_to_keep" in facts.arguments else {}
                 self._model(ids[:, cache.get_seq_length() :], **last_only, **{facts.cache_argument: cache})
                 with cache.runner.locked():
                     batch = cache.runner.batch
                     if batch is None or len(batch.rows[0].tokens) != ids.shape[1]:
-                        reason = cache.fingerprint.why_unrepeatable() or (
-                            "it is past the length at which the model's RoPE rescales, or a hook changes activations"
-                        )
+                        reason = cache.handler.why_private(prompt) or "a forward hook changes the model's activations"
                         raise UnsupportedError(f"this prompt's KV cannot be reused: {reason}")
                     prompt_cache.save(Path(path), batch.rows[0], cache.fingerprint.parts, self._store)
         return int(ids.shape[1])

@@ -84,9 +84,9 @@ class ForwardHandler:
             return "the call has embeddings instead of token ids"
         if call.plain_until == call.start:
             return f"the call has {call.unusual}"
-        return self._why_private(call)
+        return self.why_private(call)
 
-    def _why_private(self, call: ForwardCall) -> str | None:
+    def why_private(self, call: ForwardCall) -> str | None:
         """Why the call's KV depends on more than its tokens so far, and so cannot be reused, chunked or shared."""
         return self._fingerprint.why_unrepeatable() or sharing.length_obstacle(call, self._facts)
 
@@ -141,7 +141,7 @@ class ForwardHandler:
         """Compute the call's columns that the batch does not have yet. Returns the outputs that the caller wants."""
         facts, runner, batch = self._facts, self._runner, self._runner.batch
         assert batch
-        private = bool(self._why_private(call))
+        private = bool(self.why_private(call))
         kv_differs = private or not self._fingerprint.is_current()
         padding = sharing.row_padding(batch, call, facts.layout)
         shareable_until = [0] * call.rows if kv_differs else sharing.shareable_until(call, padding, facts)

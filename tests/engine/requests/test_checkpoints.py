@@ -235,10 +235,12 @@ def test_copies_of_a_cold_prompt_are_computed_once(family, mode):
         assert engine.report().timing.prefill_tokens == 30
 
 
-def test_doge_is_exact_past_the_keys_that_it_keeps(caplog):
+def test_doge_is_exact_past_the_keys_that_it_keeps(caplog, tmp_path):
     model = build("doge", keep_window_size=24)
     with engine_for(model, 60, prefill_chunk_tokens=8) as engine:
         for length in (20, 20, 50, 50):
             assert_same_generation(engine, model, tokens(length), max_new_tokens=8)
         assert (hits(engine), engine.report().misses.tokens["bypassed"]) == (19, 100)
+        with pytest.raises(UnsupportedError, match="attends to only some of its keys"):
+            engine.save_prompt_cache(tmp_path / "saved", tokens(50))
     assert "attends to only some of its keys" in caplog.text
