@@ -10,7 +10,7 @@ import torch
 
 from kvgauge.engine import CacheConfig, CacheEngine, UnsupportedError
 from kvgauge.engine.hf.arguments import TEXT_BEFORE_AN_IMAGE_IS_PLAIN
-from kvgauge.engine.hf.edits import StockModules
+from kvgauge.engine.hf.fingerprint.edits import StockModules
 from kvgauge.engine.hf.probe import probe_model
 from tests.engine.support import assert_same, with_cache
 from tests.models.images import IMAGE_TYPES, image_prompt
@@ -144,6 +144,7 @@ def run_trial(model):
         return Outcome(str(error).partition("is not supported: ")[2])
     layout, trial, notes = facts.layout, Trial(model), []
     with engine_log() as log, CacheEngine(model, config_in_blocks(layout, 80)) as engine:
+        assert not any("were edited" in record.getMessage() for record in log), "its config does not build it again"
         trial.questions(engine)
         assert trial.forward(engine, THIRD) >= DOCUMENT.shape[1] - CHUNK
         trial.another_question(engine, THIRD)

@@ -13,7 +13,6 @@ from transformers.cache_utils import get_layer_types_and_kwargs
 from ...errors import UnsupportedError
 from ...layout.groups import Layout
 from ..patch import cache_keyword, rope_delta_holders, uncompiled
-from ..quantized import is_observed
 from .attention import ATTENTION_KINDS, probe_attention
 from .limits import Limits, limits_of
 from .passes import ignores_zero_token_types
@@ -114,12 +113,20 @@ def _check_model(wrapped: Any, model: Any, config: Any) -> None:
         ),
         "it groups its input into patches, which depend on where a call begins": model.config.model_type == "blt",
         "it has quantization observers, which every call changes: convert it, or disable them": any(
-            map(is_observed, model.modules())
+            map(_is_observed, model.modules())
         ),
         "its weights are offloaded or sharded": any(p.is_meta or hasattr(p, "placements") for p in model.parameters()),
     }
     if reason := next((reason for reason, applies in refusals.items() if applies), None):
         raise UnsupportedError(reason)
+
+
+def _is_observed(module: Any) -> bool:
+    """Whether a module has an observer from torch.ao.quantization that records what passes through."""
+    if hasattr(module, "observer_enabled"):  # This is itself a switch around an observer, and its owner is asked.
+        return False
+    observer = module._modules.get("activation_post_process")
+    return observer is not None and bool(getattr(observer, "observer_enabled", True))
 
 
 def _check_kinds(model: Any, kinds: list[str]) -> None:

@@ -28,11 +28,3 @@ def _scales_whole_calls(entry: object) -> bool:
     """A weight from torchao says how its layer's activations are quantized. A scale that it brings along is fixed."""
     granularity = getattr(getattr(entry, "act_quant_kwargs", None), "granularity", None)
     return type(granularity).__name__ == "PerTensor" and getattr(entry, "act_quant_scale", None) is None
-
-
-def is_observed(module: Any) -> bool:
-    """Whether a module has an observer from torch.ao.quantization that records what passes through."""
-    if hasattr(module, "observer_enabled"):  # This is itself a switch around an observer, and its owner is asked.
-        return False
-    observer = module._modules.get("activation_post_process")
-    return observer is not None and bool(getattr(observer, "observer_enabled", True))

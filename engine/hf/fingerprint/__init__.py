@@ -11,11 +11,11 @@ from typing import Any
 import torch
 import xxhash
 
-from ..blocks.keys import POSITIONS_PART
-from ..hashing import tensor_bytes
+from ...blocks.keys import POSITIONS_PART
+from ...hashing import tensor_bytes
+from ..patch import own_attention
+from ..probe import ModelFacts
 from .edits import StockModules
-from .patch import own_attention
-from .probe import ModelFacts
 from .quantized import is_packed, quantization_obstacle
 
 # Settings that cannot change KV. All others are in the fingerprint, so an unknown one costs a miss at worst.
