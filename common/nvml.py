@@ -1,16 +1,51 @@
 """GPU readings through NVML, for the sidecar and for the engine, whose GPU the sidecar may not see."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
+logger = logging.getLogger(__name__)
+
 _Key = TypeVar("_Key", bound=Hashable)
 _Result = TypeVar("_Result")
 
 # NVML's "value not available", in a 64-bit field.
 _BLANK = 2**64 - 1
+_PCIE_FIELDS = {
+    "pcie_received_bytes": "NVML_FI_DEV_PCIE_COUNT_RX_BYTES",
+    "pcie_sent_bytes": "NVML_FI_DEV_PCIE_COUNT_TX_BYTES",
+}
+
+
+class PcieCounter:
+    """One of a card's PCIe byte counters, which is believed only when its values show that it does not wrap.
+
+    NVML may hand over a 32-bit counter in a 64-bit field. A busy link wraps such a counter several times a second, so
+    even readings that rise can hide wraps. Only a value that 32 bits cannot hold rules that out. ``raw`` is the latest
+    reading, believed or not.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._fell = False
+        self.raw: int | None = None
+
+    def accept(self, value: int) -> bool:
+        """Take the next reading, and return whether it may be exported."""
+        wide = value >= 2**32
+        if self.raw is None:
+            if not wide:
+                logger.info("%s is left out until it passes 4 GiB, since the driver may wrap it there", self._name)
+        elif value < self.raw and not self._fell:
+            self._fell = True
+            # For a 32-bit counter this is no news, and no series disappears.
+            level = logging.WARNING if self.raw >= 2**32 else logging.INFO
+            logger.log(level, "%s is left out from now on, since it fell from %d to %d", self._name, self.raw, value)
+        self.raw = value
+        return wide and not self._fell
 
 
 class GpuReader:
@@ -18,13 +53,14 @@ class GpuReader:
 
     A driver in trouble hangs its callers, and such a call cannot be interrupted. So each call runs on a thread of its
     own, is waited for only so long, and is not made again until it has returned. A reading that fails or is late is
-    left out alone, and is tried again next time.
+    left out alone, and is tried again next time. ``pcie_counters`` has the counters seen so far, by UUID and field.
     """
 
     def __init__(self) -> None:
         self._nvml: Any = None
         self._initialized = False
         self._running: dict[Hashable, threading.Thread] = {}
+        self.pcie_counters: dict[tuple[str, str], PcieCounter] = {}
 
     def read(self, wait: float, uuids: Collection[str] | None = None) -> dict[str, dict[str, Any]]:
         """What could be read of all devices, or of ``uuids``, within ``wait`` seconds. Empty without a driver.
@@ -51,8 +87,13 @@ class GpuReader:
         }
         values: dict[str, dict[str, Any]] = {}
         for (uuid, _), fields in sorted(self._gather(calls, step).items()):
-            values.setdefault(uuid, {}).update(fields)
-        return {uuid: fields for uuid, fields in values.items() if fields}
+            for name, value in fields.items():
+                if name not in _PCIE_FIELDS or self._pcie_counter(uuid, name).accept(int(value)):
+                    values.setdefault(uuid, {})[name] = value
+        return values
+
+    def _pcie_counter(self, uuid: str, name: str) -> PcieCounter:
+        return self.pcie_counters.setdefault((uuid, name), PcieCounter(f"{name} of {uuid}"))
 
     def _gather(self, calls: Mapping[_Key, Callable[[], _Result]], wait: float) -> dict[_Key, _Result]:
         results: dict[_Key, _Result] = {}
@@ -118,17 +159,16 @@ def _utilization(nvml: Any, handle: Any) -> dict[str, float]:
 
 
 def _pcie(nvml: Any, handle: Any) -> dict[str, float]:
-    # nvmlDeviceGetPcieThroughput samples for 20 ms a call; these counters cost nothing. Where a driver keeps them in
-    # 32 bits they wrap many times between two scrapes, so only 64-bit ones are taken.
-    fields = {
-        "pcie_received_bytes": nvml.NVML_FI_DEV_PCIE_COUNT_RX_BYTES,
-        "pcie_sent_bytes": nvml.NVML_FI_DEV_PCIE_COUNT_TX_BYTES,
+    # nvmlDeviceGetPcieThroughput samples for 20 ms a call; these counters cost nothing.
+    answers = nvml.nvmlDeviceGetFieldValues(handle, [getattr(nvml, field) for field in _PCIE_FIELDS.values()])
+    members = {
+        nvml.NVML_VALUE_TYPE_UNSIGNED_INT: "uiVal",
+        nvml.NVML_VALUE_TYPE_UNSIGNED_LONG: "ulVal",
+        nvml.NVML_VALUE_TYPE_UNSIGNED_LONG_LONG: "ullVal",
     }
-    answers = nvml.nvmlDeviceGetFieldValues(handle, list(fields.values()))
-    return {
-        name: answer.value.ullVal
-        for name, answer in zip(fields, answers, strict=True)
-        if answer.nvmlReturn == nvml.NVML_SUCCESS
-        and answer.valueType == nvml.NVML_VALUE_TYPE_UNSIGNED_LONG_LONG
-        and answer.value.ullVal != _BLANK
+    counts = {
+        name: getattr(answer.value, members[answer.valueType])
+        for name, answer in zip(_PCIE_FIELDS, answers, strict=True)
+        if answer.nvmlReturn == nvml.NVML_SUCCESS and answer.valueType in members
     }
+    return {name: count for name, count in counts.items() if count != _BLANK}

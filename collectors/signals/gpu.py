@@ -13,10 +13,12 @@ _ROWS = (
     row("kvcache_gpu_memory_total_bytes", "GPU memory installed, from NVML.", "gpus.*.memory_total_bytes", "uuid"),
     row("kvcache_gpu_utilization_ratio", "Share of NVML's last sample period in which a kernel ran.",
         "gpus.*.utilization_ratio", "uuid"),
-    row("kvcache_gpu_pcie_received_bytes_total", "Bytes that the GPU received over PCIe, from NVML.",
+    row("kvcache_gpu_pcie_received_bytes_total",
+        "Bytes that the GPU received over PCIe, from NVML. Absent if the driver's counter may wrap.",
         "gpus.*.pcie_received_bytes", "uuid"),
-    row("kvcache_gpu_pcie_sent_bytes_total", "Bytes that the GPU sent over PCIe, from NVML.", "gpus.*.pcie_sent_bytes",
-        "uuid"),
+    row("kvcache_gpu_pcie_sent_bytes_total",
+        "Bytes that the GPU sent over PCIe, from NVML. Absent if the driver's counter may wrap.",
+        "gpus.*.pcie_sent_bytes", "uuid"),
 )
 # fmt: on
 

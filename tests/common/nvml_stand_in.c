@@ -1,6 +1,7 @@
 /* A stand-in for libnvidia-ml, with two cards. The second is split by MIG, and one of its two slots is in use.
  *
  * A call fails with the code in the file $NVML_FAULTS/<call>-<device>, and hangs for as long as that file holds -1.
+ * The file $NVML_FAULTS/pcie may hold the bytes that the first card has received, and the bits that it counts them in.
  */
 #include <stdint.h>
 #include <stdio.h>
@@ -71,6 +72,16 @@ int nvmlDeviceGetUtilizationRates(device which, utilization *rates) {
   return which == PLAIN ? fault("utilization", which) : NOT_SUPPORTED;
 }
 
+static void count_received(unsigned long long *value) {
+  char path[4096];
+  snprintf(path, sizeof path, "%s/pcie", getenv("NVML_FAULTS"));
+  FILE *file = fopen(path, "r");
+  if (!file) return;
+  int bits;
+  if (fscanf(file, "%llu %d", value, &bits) == 2) *value &= ~0ULL >> (64 - bits);
+  fclose(file);
+}
+
 /* The split card keeps its PCIe counters in 32 bits. */
 int nvmlDeviceGetFieldValues(device which, int count, field *fields) {
   for (int each = 0; each < count; each++) {
@@ -78,5 +89,6 @@ int nvmlDeviceGetFieldValues(device which, int count, field *fields) {
     fields[each].type = which == PLAIN ? UNSIGNED_LONG_LONG : UNSIGNED_INT;
     fields[each].value = (each + 5) * GIB;
   }
+  if (which == PLAIN) count_received(&fields[0].value);
   return fault("fields", which);
 }

@@ -124,6 +124,36 @@ for soft in (0, limits[0]):
     assert output == "[]\n['GPU-plain']\n"
 
 
+@pytest.mark.parametrize(
+    ("bits", "received", "exported", "logged"),
+    [
+        # Each reading is higher than the last, although the counter wraps three times between them.
+        (32, [1, 14, 27], [None, None, None], ["INFO until it passes 4 GiB"]),
+        (32, [3, 13, 26, 36], [None] * 4, ["INFO until it passes 4 GiB", f"INFO fell from {3 * GIB} to {GIB}"]),
+        (64, [1, 3, 4, 14, 14, 900], [None, None, 4, 14, 14, 900], ["INFO until it passes 4 GiB"]),
+        (36, [50, 60, 70, 80], [50, 60, None, None], [f"WARN fell from {60 * GIB} to {6 * GIB}"]),
+    ],
+    ids=["wraps unseen", "wraps and falls", "never wraps", "wraps further up"],
+)
+def test_a_pcie_counter_in_a_64_bit_field_is_exported_only_if_it_is_whole(tmp_path, bits, received, exported, logged):
+    def receive(gib):
+        (tmp_path / "next").write_text(f"{gib * GIB} {bits}")
+        (tmp_path / "next").replace(tmp_path / "pcie")
+
+    receive(received[0])
+    with SidecarProcess(env=stand_in(tmp_path)) as sidecar:
+        for gib, shown in zip(received, exported, strict=True):
+            receive(gib)
+            expected = without("pcie_received")
+            if shown is not None:
+                expected["GPU-plain"]["pcie_received_bytes_total"] = shown * GIB
+            assert all(reads(sidecar, expected) for _ in range(2))
+        lines = [line for line in sidecar.log().splitlines() if "pcie_received_bytes of GPU-plain" in line]
+    for line, (level, words) in zip(lines, (each.split(" ", 1) for each in logged), strict=True):
+        assert f"level={level}" in line
+        assert words in line
+
+
 @pytest.mark.gpu
 def test_a_real_card():
     if not (found := GpuReader().read(10)):
