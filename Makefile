@@ -6,7 +6,7 @@ DEMO_READY := $(VENV)/.installed-demo
 SIDECAR_READY := $(VENV)/.installed-sidecar
 PACKAGES := $(patsubst %/py.typed,-p kvgauge.%,$(wildcard */py.typed))
 
-.PHONY: demo demo-fleet test test-models test-live lint bench bench-engine generate install
+.PHONY: demo demo-fleet test test-models test-live lint bench bench-engine gpu-check generate install
 
 demo: $(DEMO_READY)
 	$(BIN)/kvgauge demo $(ARGS)
@@ -42,6 +42,19 @@ bench: $(READY)
 
 bench-engine: $(READY)
 	$(BIN)/python -m benchmarks.engine
+
+# Installs nothing if it finds a Python that has these packages. A PYTHON that you give is tried first. That one need
+# not have kvgauge, which is read from this checkout through a link, beside a file that gives its version.
+GPU_CHECK_NEEDS := torch transformers safetensors xxhash msgspec pynvml prometheus_client pytest pytest_timeout hypothesis
+GPU_CHECK_PYTHONS = $(if $(filter file,$(origin PYTHON)),$(BIN)/python $(PYTHON),$(PYTHON) $(BIN)/python)
+lacking = $(shell $(1) -c 'import importlib.util as u, sys; print(*(n for n in sys.argv[1:] if not u.find_spec(n)))' \
+	$(GPU_CHECK_NEEDS) 2>/dev/null || echo Python)
+gpu-check: FOUND = $(firstword $(foreach each,$(GPU_CHECK_PYTHONS),$(if $(call lacking,$(each)),,$(each))))
+gpu-check:
+	@$(if $(FOUND),,echo "$(PYTHON) lacks $(call lacking,$(PYTHON))." && $(MAKE) install)
+	@mkdir -p build/gpu-check/kvgauge.dist-info && ln -sfn ../.. build/gpu-check/kvgauge
+	@(echo 'Name: kvgauge'; sed -n 's/^version = "\(.*\)"/Version: \1/p' pyproject.toml) > build/gpu-check/kvgauge.dist-info/METADATA
+	@PYTHONPATH="$(CURDIR)/build/gpu-check$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(FOUND),$(BIN)/python) -m benchmarks.gpu_check
 
 generate: $(READY)
 	$(BIN)/python -m tests.generated

@@ -1,0 +1,1 @@
+"""The steps of ``make gpu-check``, which docs/gpu-check.md describes."""
