@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 from .report import print_report
@@ -27,7 +28,10 @@ if __name__ == "__main__":
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
     try:
-        with tempfile.TemporaryDirectory(prefix="kvgauge-gpu-check-") as folder:
-            sys.exit(0 if print_report(run_steps(STEPS, Path(folder))) else 1)
+        with (
+            tempfile.TemporaryDirectory(prefix="kvgauge-gpu-check-") as folder,
+            closing(run_steps(STEPS, Path(folder))) as lines,
+        ):
+            sys.exit(0 if print_report(lines) else 1)
     except KeyboardInterrupt:
         sys.exit("The check was interrupted.")

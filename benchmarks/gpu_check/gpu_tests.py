@@ -11,12 +11,13 @@ from .report import CheckLine, judged
 from .size import CheckSize
 
 ROOT = Path(__file__).resolve().parents[2]
+MARK = "mark.gpu"
 MOST_NAMED = 5
 
 
 def check(size: CheckSize, folder: Path) -> Iterator[CheckLine]:
     # Collecting the other files would take longer, and would need a browser's driver and more.
-    files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text()]
+    files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if MARK in path.read_text()]
     yield from run_tests(files, size.on_gpu, folder)
 
 

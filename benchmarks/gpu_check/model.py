@@ -30,7 +30,7 @@ def random_bench(size: CheckSize) -> CacheBench:
         torch.set_num_threads(1)  # On a busy machine, more threads make a tiny model slower.
     torch.manual_seed(0)
     with torch.device(size.device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
     return CacheBench(model.eval())
 
 

@@ -80,6 +80,7 @@ def pcie(size: CheckSize, reader: GpuReader, uuid: str, copy: Callable[[], objec
     torch.get_device_module(size.device).synchronize(size.device)
     time.sleep(1)  # In case the driver updates the counter only now and then.
     exported = name in reader.read(WAIT, [uuid]).get(uuid, {})
+    assert counter.raw is not None
     copied, counted = COPIES * size.copy_bytes, counter.raw - before
     text = f"PCIe bytes: {copied / GIB:.1f} GiB were copied, and NVML's counter moved by {counted / GIB:.1f} GiB."
     if not exported:

@@ -8,7 +8,7 @@ import shutil
 import signal
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
@@ -30,7 +30,7 @@ class CheckStep(NamedTuple):
     new_process: bool = False
 
 
-def run_steps(steps: Sequence[CheckStep], folder: Path) -> Iterator[tuple[str, CheckLine]]:
+def run_steps(steps: Sequence[CheckStep], folder: Path) -> Generator[tuple[str, CheckLine], None, None]:
     """The lines of every step, each with its step's title."""
     deadline, size = time.monotonic(), None
     with contextlib.closing(_StepWorker()) as worker:

@@ -159,6 +159,13 @@ def test_only_tests_that_ran_are_a_pass(tmp_path, monkeypatch, body, on_a_gpu, o
     assert [verdicts(gpu_tests.run_tests([file], on_gpu, tmp_path)) for on_gpu in (True, False)] == [on_a_gpu, on_a_cpu]
 
 
+def test_each_file_marks_its_own_gpu_tests():
+    """The check looks for the mark's text, so it would miss a test that borrows the mark from a helper."""
+    marking = [path for path in ROOT.glob("tests/**/*.py") if gpu_tests.MARK in path.read_text()]
+    assert marking
+    assert [path for path in marking if not path.name.startswith("test_")] == []
+
+
 def test_the_full_model_has_the_weights_that_its_size_says():
     size = CheckSize(device="meta")
     bench = random_bench(size)
@@ -217,7 +224,10 @@ def receive(count):
     (folder / "pcie").write_text(f"{received} {bits}")
 
 for case, uuid, bits, share in [
-    ("whole", "plain", 64, 1.1), ("wraps", "plain", 32, 1.05), ("too low", "plain", 64, 0.5), ("unknown", "other", 64, 1)
+    ("whole", "plain", 64, 1.1),
+    ("wraps", "plain", 32, 1.05),
+    ("too low", "plain", 64, 0.5),
+    ("unknown", "other", 64, 1),
 ]:
     received = 5 * GIB
     receive(0)
