@@ -2,7 +2,8 @@
 
 from .config import CacheConfig
 from .engine import CacheEngine
-from .errors import BudgetError, CacheError, ConfigError, StorageError, UnsupportedError
+from .errors import BudgetError, CacheError, ConfigError, RequestCancelledError, StorageError, UnsupportedError
+from .requests.handle import RequestHandle
 
 __all__ = [
     "BudgetError",
@@ -10,6 +11,8 @@ __all__ = [
     "CacheEngine",
     "CacheError",
     "ConfigError",
+    "RequestCancelledError",
+    "RequestHandle",
     "StorageError",
     "UnsupportedError",
 ]

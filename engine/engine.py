@@ -2,6 +2,7 @@
 
 import logging
 import os
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
@@ -16,7 +17,7 @@ from . import prompt_cache
 from .blocks.persistence import Persistence
 from .blocks.store import PageStore
 from .config import BACKENDS, CacheConfig, resolve_backend
-from .errors import CacheError, ConfigError, StorageError, UnsupportedError
+from .errors import BudgetError, CacheError, ConfigError, StorageError, UnsupportedError
 from .hf.cache import TieredCache
 from .hf.call import ForwardCall
 from .hf.fingerprint import Fingerprinter, has_adapters
@@ -24,7 +25,7 @@ from .hf.generate import GenerateCalls
 from .hf.patch import reroute_generate
 from .hf.probe import probe_model
 from .interrupts import uninterrupted
-from .requests.admission import Admission
+from .requests.handle import CancellableAdmission, RequestHandle, followed_by
 from .requests.prefix_lookup import PrefixLookup
 from .requests.runner import EngineContext
 from .telemetry.gpu import GpuMonitor
@@ -49,7 +50,7 @@ class CacheEngine:
         lookup = PrefixLookup(store) if BACKENDS[self._backend].reuses else None
         chunked = not (config.disable_chunked_prefill or self._backend == "none")
         chunk_tokens = config.prefill_chunk_tokens if chunked else None
-        self._context = EngineContext(store, Admission(store), Persistence(store), lookup, chunk_tokens)
+        self._context = EngineContext(store, CancellableAdmission(store), Persistence(store), lookup, chunk_tokens)
         self._attachments: set[ExitStack] = set()
         self._fingerprinter = Fingerprinter(facts)
         self._new_cache = partial(TieredCache, self._context, facts, self._fingerprinter)
@@ -79,9 +80,29 @@ class CacheEngine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def generate(self, *args: Any, salt: str = "", **kwargs: Any) -> Any:
-        """``model.generate``, with its arguments and its result. Requests share blocks only under the same ``salt``."""
-        return self._generation.run(self._model.generate, args, kwargs, salt)
+    def generate(self, *args: Any, salt: str = "", handle: RequestHandle | None = None, **kwargs: Any) -> Any:
+        """``model.generate``, with its arguments and its result. Requests share blocks only under the same ``salt``.
+
+        ``handle`` tells what this call reused, and lets another thread cancel it.
+        """
+        with followed_by(handle):
+            return self._generation.run(self._model.generate, args, kwargs, salt)
+
+    def max_sequence_tokens(self) -> int | None:
+        """The longest sequence, prompt and answer, that the budgets hold. ``None`` if they hold one of any length."""
+        layout = self._store.layout
+
+        def too_long(tokens: int) -> bool:
+            # A sliding window can touch two blocks more than it would fill.
+            kept = (min(tokens, (kind.window or tokens) + 2 * layout.block_tokens) for kind in layout.paged)
+            try:
+                self._store.check_room(sum(map(layout.blocks, kept)))
+            except BudgetError:
+                return True
+            return False
+
+        lengths = range(1 << 48)
+        return bisect_left(lengths, True, key=too_long) - 1 if too_long(lengths[-1]) else None
 
     def attach(self, *, salt: str = "") -> ExitStack:
         """Send ``model.generate`` through the engine, in every thread, until the result or the engine is closed.

@@ -17,6 +17,10 @@ class BudgetError(CacheError, ValueError):
     """The budgets cannot hold what running requests need."""
 
 
+class RequestCancelledError(CacheError):
+    """A request ended early, because its ``RequestHandle`` was cancelled."""
+
+
 class StorageError(CacheError, OSError):
     """A file or folder that cannot be used, or whose contents are wrong."""
 

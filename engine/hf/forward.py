@@ -11,6 +11,7 @@ import torch
 from ..attention.softmax import Scoring
 from ..errors import UnsupportedError
 from ..interrupts import interruptible
+from ..requests.handle import check_not_cancelled, count_reused
 from ..requests.prefix_lookup import LookupPrompt
 from ..requests.runner import Extension, RequestRunner
 from . import sharing
@@ -67,6 +68,7 @@ class ForwardHandler:
             return
         if obstacle := self._obstacle(call):
             self._runner.bypass(call.prompt_tokens(), obstacle)
+            count_reused(0)
             return
         assert call.ids is not None
         padding = call.padding()
@@ -75,6 +77,8 @@ class ForwardHandler:
         self._prompts = [LookupPrompt(min(pad, end), tuple(ids[pad:end]), rest) for ids, pad, end, rest in rows]
         self._runner.reuse_prefix(self._prompts, max_columns, sharing.why_sharing_ends(call, ends, self._facts))
         self._has_held_tokens = self._runner.columns() > 0
+        assert self._runner.batch
+        count_reused(sum(row.length for row in self._runner.batch.rows))
 
     def _obstacle(self, call: ForwardCall) -> str | None:
         """Why none of the call's tokens can be looked up, if that is so."""
@@ -151,6 +155,7 @@ class ForwardHandler:
         outputs = []
 
         def run_chunk(start: int, stop: int) -> list[list[int]]:
+            check_not_cancelled()
             self.gathers = always_gathers or stop > call.plain_until
             output = self._call_model(forward, call.chunk(start, stop))
             if call.wants_output_of(stop):
