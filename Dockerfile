@@ -1,5 +1,5 @@
 # The sidecar, without PyTorch:  docker build --tag kvgauge:0.1.0 .
-# The engine and its demo:       docker build --tag kvgauge-engine:0.1.0 --target engine .
+# serve-model and the demo:      docker build --tag kvgauge-engine:0.1.0 --target engine .
 ARG BASE=python:3.11-slim
 
 FROM ${BASE} AS source
@@ -9,7 +9,7 @@ WORKDIR /source
 COPY . .
 
 FROM source AS build-engine
-RUN /opt/kvgauge/bin/pip install --constraint constraints.txt '.[engine]'
+RUN /opt/kvgauge/bin/pip install --constraint constraints.txt '.[serve-model]'
 
 FROM source AS build-sidecar
 RUN /opt/kvgauge/bin/pip install --constraint constraints.txt . && /opt/kvgauge/bin/pip uninstall --yes pip setuptools

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 # Each command is the function of its name in the module of its name, imported only when it is asked for.
-COMMANDS = ("serve", "doctor", "size", "demo", "generate", "verify")
+COMMANDS = ("serve", "doctor", "size", "demo", "generate", "serve-model", "verify")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -42,7 +42,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = getattr(importlib.import_module(f".{cmd_name}", __name__), cmd_name)
+        name = cmd_name.replace("-", "_")
+        command: click.Command = getattr(importlib.import_module(f".{name}", __name__), name)
         return command
 
 

@@ -11,17 +11,15 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from ..common.files import read_text
-from ..reports import Report, Reporter
+from ..reports import Report
 from .engine_options import engine_errors, engine_flags, model_flags
-from .models import check_ids, context_limit, load_model
-from .options import FILE, SOURCE_NAME, flag, interrupt_on_termination, number, require_engine
+from .engine_session import open_engine, report_flags
+from .models import LEAST_TEMPERATURE, check_ids, context_limit, load_model
+from .options import FILE, flag, interrupt_on_termination, number, require_engine
 from .prompts import read_prompts
 
 if TYPE_CHECKING:
     from ..engine import CacheEngine
-
-# Under this, sampling is the likeliest token anyway, and dividing by it can overflow.
-_LEAST_TEMPERATURE = 1e-5
 
 
 @click.command()
@@ -34,8 +32,7 @@ _LEAST_TEMPERATURE = 1e-5
 @flag("--max-new-tokens", type=click.IntRange(1), default=128, help="The longest answer.")
 @flag("--temperature", type=number(0, 100), default=0.0, help="0 always takes the likeliest token.")
 @flag("--json", "as_json", is_flag=True, help="Print a JSON object for each prompt.")
-@flag("--push", metavar="URL", envvar="KVGAUGE_PUSH_URL", help="Report to a sidecar, such as http://127.0.0.1:19841.")
-@flag("--source", type=SOURCE_NAME, help="The name that reports are sent under.")
+@report_flags
 @flag("--salt", default="", help="Blocks are shared only between runs with the same salt.")
 @flag("--load-prompt-cache", type=FILE, multiple=True, help="A prompt cache to reuse; repeatable.")
 @flag("--save-prompt-cache", type=FILE, help="Save the first prompt's KV as this new folder.")
@@ -67,7 +64,7 @@ def generate(
     if not texts:
         raise click.UsageError("Give a prompt, or --prompt-file.")
     require_engine("generate")
-    from ..engine import CacheConfig, CacheEngine
+    from ..engine import CacheConfig
     from ..engine.prompt_cache import check_target
 
     console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
@@ -78,18 +75,12 @@ def generate(
         model, tokenizer = load_model(name, dtype, adapter)
         inputs = [_encode(model, tokenizer, prefix + text, chat, max_new_tokens, n) for n, text in enumerate(texts, 1)]
         interrupt_on_termination()
-        engine = stack.enter_context(CacheEngine(model, config))
-        if push:
-            try:
-                stack.enter_context(Reporter(engine.report, url=push, source=source))
-            except ValueError as error:
-                raise click.ClickException(f"--push: {error}") from None
-            stack.callback(engine.close)  # before the final report, so that it has the last writes
+        engine = stack.enter_context(open_engine(model, config, push, source))
         console.print(f"{name} on {model.device}; prefix cache backend: {_prefix_cache(engine.report()).backend}")
         for path in load_prompt_cache:
             console.print(f"Loaded {engine.load_prompt_cache(path, salt=salt).shape[1]} tokens from {path}")
 
-        greedy = temperature < _LEAST_TEMPERATURE
+        greedy = temperature < LEAST_TEMPERATURE
         sampling = {"do_sample": False} if greedy else {"do_sample": True, "temperature": temperature}
         for place, (text, ids) in enumerate(zip(texts, inputs, strict=True), 1):
             label = f"Prompt {place} of {len(texts)}"

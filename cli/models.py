@@ -9,6 +9,8 @@ from typing import Any
 import click
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
+# Under this, sampling is the likeliest token anyway, and dividing by it can overflow.
+LEAST_TEMPERATURE = 1e-5
 _HUB_TIMEOUT = 10
 _WEIGHTS = "model.safetensors"
 

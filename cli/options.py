@@ -89,18 +89,16 @@ def interrupt_on_termination() -> None:
             signal.signal(number, signal.default_int_handler)
 
 
-def require_engine(command: str) -> None:
-    """Stop with the way to install the ``engine`` extra, unless it is there."""
-    missing = [
-        name for name in ("torch", "transformers", "safetensors", "xxhash") if not importlib.util.find_spec(name)
-    ]
-    if missing:
+def require_engine(command: str, extra: str = "engine", also: tuple[str, ...] = ()) -> None:
+    """Stop with the way to install ``extra``, unless the engine's packages and those in ``also`` are there."""
+    needed = ("torch", "transformers", "safetensors", "xxhash", *also)
+    if missing := [name for name in needed if not importlib.util.find_spec(name)]:
         raise click.ClickException(
-            f"kvgauge {command} needs the engine extra (missing: {', '.join(missing)}).\n"
-            "Install kvgauge again the same way, with [engine] added:\n"
-            "  pip install '.[engine]'                      # in a checkout\n"
-            "  pip install 'PATH/TO/WHEEL.whl[engine]'\n"
-            "  pip install 'kvgauge[engine] @ git+URL'"
+            f"kvgauge {command} needs the {extra} extra (missing: {', '.join(missing)}).\n"
+            f"Install kvgauge again the same way, with [{extra}] added:\n"
+            f"  pip install '.[{extra}]'                      # in a checkout\n"
+            f"  pip install 'PATH/TO/WHEEL.whl[{extra}]'\n"
+            f"  pip install 'kvgauge[{extra}] @ git+URL'"
         )
 
 

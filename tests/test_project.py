@@ -53,6 +53,7 @@ ONLY_IN = {
     "aiohttp": ("exporter/",),
     "lightkube": ("exporter/discovery/kubernetes.py",),
     "jinja2": ("exporter/routes/",),
+    **dict.fromkeys(("fastapi", "starlette", "uvicorn"), ("cli/serve_model/",)),
     "transformers": ("cli/", "engine/hf/", "engine/engine.py"),
     **dict.fromkeys(("torch", "safetensors", "xxhash", "numpy"), ("cli/", "engine/")),
 }

@@ -69,10 +69,12 @@ def test_serve_works_without_the_engine_extra_and_demo_with_it(origin, repositor
         for command in (["demo"], ["generate", "--model=gpt2", "hello"], ["verify", "gpt2"]):
             refusal = subprocess.run([kvgauge, *command], capture_output=True, text=True, cwd=tmp_path)
             assert (refusal.returncode, "pip install '.[engine]'" in refusal.stderr) == (1, True), refusal.stderr
+        refusal = subprocess.run([kvgauge, "serve-model", "gpt2"], capture_output=True, text=True, cwd=tmp_path)
+        assert (refusal.returncode, "pip install '.[serve-model]'" in refusal.stderr) == (1, True), refusal.stderr
 
         # pip finds setuptools and the extra's packages in the development environment, and so unpacks none again.
         (packages / "development.pth").write_text(sysconfig.get_path("purelib"))
-        call(*install, "--no-build-isolation", f"kvgauge[engine] @ {url}")
+        call(*install, "--no-build-isolation", f"kvgauge[serve-model] @ {url}")
         call(kvgauge, "demo", "--tiny", "--duration=1s", f"--push={sidecar.push_url}", cwd=tmp_path)
         assert sidecar.scrape().value("kvcache_tier_bytes", source="demo", tier="device") > 0
     imported = call(environment / "bin/python", "-c", "import kvgauge.reports as r; print(r.__file__)", cwd=tmp_path)
