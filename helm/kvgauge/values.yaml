@@ -6,7 +6,7 @@ workload:
   kind: Deployment
   # Of a Deployment. auto leaves the field out: it starts at 1, and an autoscaler's count survives an upgrade.
   replicas: auto
-  # Of a Deployment. A rolling update needs a spare GPU; {type: Recreate} does not.
+  # Of a Deployment. A rolling update needs a spare GPU; {type: Recreate} does not. Empty: Recreate with persistence.
   strategy: {}
   # Of a Job.
   backoffLimit: 0
@@ -35,7 +35,7 @@ pod:
 
 # The inference container. It gets empty, writable folders at /tmp, /dev/shm and its HOME, /home/engine.
 engine:
-  # Empty: the demo, from the image kvgauge-engine beside the sidecar's.
+  # Empty: the image kvgauge-engine beside the sidecar's, which runs the demo unless args name another command.
   image: ""
   imagePullPolicy: IfNotPresent
   command: []
@@ -53,6 +53,17 @@ engine:
     allowPrivilegeEscalation: false
     readOnlyRootFilesystem: true
     capabilities: {drop: [ALL]}
+
+# A volume at /data in the inference container, which outlives the pod. It is for one replica.
+persistence:
+  enabled: false
+  size: 20Gi
+  # Empty: the cluster's default class.
+  storageClassName: ""
+  # ReadWriteOncePod is safer where the volume's driver has it: two pods on one node can share a ReadWriteOnce volume.
+  accessMode: ReadWriteOnce
+  # A claim of your own, in place of the three values above. Unlike the chart's, it survives helm uninstall.
+  existingClaim: ""
 
 sidecar:
   image:

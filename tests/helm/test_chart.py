@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from kvgauge.cli import main
+from kvgauge.common.units import parse_size
 from tests.dashboards.support import ALERTS, BOARDS, RULE_FILE
 from tests.support.kubernetes import EXAMPLE_VALUES, EXAMPLES, Refused, container, expand, pod_template, render
 from tests.support.reports import AWKWARD_NAMES
@@ -43,7 +44,7 @@ def test_the_sidecar_is_confined_and_cannot_take_the_engine_out_of_service(examp
             True,
         )
     assert [name for name in sidecar if name.endswith("Probe")] == ["livenessProbe"] + ["startupProbe"] * (
-        example == "job"
+        example in ("job", "engine")
     )
     assert settings(sidecar)["push_listen_address"].startswith("127.0.0.1:")
     assert [port["containerPort"] for port in sidecar["ports"]] == [19840]
@@ -174,6 +175,47 @@ def test_the_service_monitor_selects_the_sidecars_service_alone_and_unready_pods
     assert service["spec"]["publishNotReadyAddresses"]
     for each in objects["Service"]:
         assert each["spec"]["selector"].items() <= pod_template(objects)["metadata"]["labels"].items()
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+def test_the_engine_example_serves_on_its_port_and_keeps_its_files_on_the_volume(gpu):
+    objects = render({}, "-f", EXAMPLES / "values/engine.yaml", *(["-f", EXAMPLES / "engine-gpu.yaml"] * gpu))
+    template = pod_template(objects)
+    engine, sidecar = container(template, "engine"), container(template, "kvgauge")
+    given, variables = settings(engine), expand(engine)[1]
+    assert (engine["image"], given["host"]) == ("kvgauge-engine:0.1.0", "0.0.0.0")
+    assert ("nvidia.com/gpu" in engine["resources"]["limits"]) == gpu
+    assert settings(sidecar)["push_expect"] == (variables["KVGAUGE_SOURCE"],) == ("engine",)
+
+    [service], [policy], [claim] = (objects[kind] for kind in ("Service", "NetworkPolicy", "PersistentVolumeClaim"))
+    assert engine["ports"] == [{"name": "http", "containerPort": given["port"]}]
+    assert service["spec"]["ports"][0]["port"] == policy["spec"]["ingress"][1]["ports"][0]["port"] == given["port"]
+
+    volume = {"name": "engine-data", "persistentVolumeClaim": {"claimName": claim["metadata"]["name"]}}
+    assert volume in template["spec"]["volumes"]
+    assert {"name": "engine-data", "mountPath": "/data"} in engine["volumeMounts"]
+    assert given["disk_path"].startswith("/data/")
+    assert variables["HF_HOME"].startswith("/data/")
+    assert given["disk_budget"] < parse_size(claim["spec"]["resources"]["requests"]["storage"] + "B")
+    assert objects["Deployment"][0]["spec"]["strategy"] == {"type": "Recreate"}
+    waits = given["shutdown_timeout"] + settings(sidecar)["web_shutdown_wait"]
+    assert template["spec"]["terminationGracePeriodSeconds"] >= waits + 30
+
+
+def test_the_volume_may_be_of_another_class_or_a_claim_of_the_users_own():
+    chosen = {"enabled": True, "size": "1Ti", "storageClassName": "fast", "accessMode": "ReadWriteOncePod"}
+    assert render({"persistence": chosen})["PersistentVolumeClaim"][0]["spec"] == {
+        "accessModes": ["ReadWriteOncePod"],
+        "storageClassName": "fast",
+        "resources": {"requests": {"storage": "1Ti"}},
+    }
+    objects = render({"persistence": {"enabled": True, "existingClaim": "mine"}})
+    assert list(objects) == ["Deployment"]
+    assert pod_template(objects)["spec"]["volumes"][-1]["persistentVolumeClaim"] == {"claimName": "mine"}
+
+
+def test_the_values_of_a_release_from_before_persistence_still_render():
+    assert render({"persistence": None}) == render()
 
 
 def test_the_network_policy_opens_the_metrics_and_the_engine_and_nothing_else():

@@ -12,6 +12,7 @@ from tests.support.tools import ROOT
 
 SCHEMA = json.loads((CHART / "values.schema.json").read_text())
 ENGINE = {"engine": {"image": "e"}}
+PERSISTENT = {"persistence": {"enabled": True}}
 UPSTREAM = {"name": "a", "url": "http://127.0.0.1:8000/metrics"}
 
 
@@ -67,6 +68,11 @@ def test_a_misspelt_key_is_refused_by_name(path):
         ({"workload": {"kind": "None"}, "networkPolicy": {"enabled": True}}, "would close the engine's own ports"),
         (ENGINE | {"networkPolicy": {"enabled": True}}, "would close the engine's own ports"),
         ({"sidecar": {"image": {"repository": "localhost:5000/kvgauge:0.1.0"}}}, "put that in sidecar.image.tag"),
+        ({"engine": {"args": ["serve-model", "m"]}, "networkPolicy": {"enabled": True}}, "would close the engine's"),
+        (PERSISTENT | {"workload": {"replicas": 2}}, "one volume for one pod"),
+        (PERSISTENT | {"workload": {"kind": "None"}}, "for the chart's own pod"),
+        (PERSISTENT | {"engine": {"volumeMounts": [{"name": "a", "mountPath": "/data"}]}}, "mounted at /data"),
+        ({"persistence": {"size": "20GiB"}}, "persistence.size"),
         ({"upstreams": [UPSTREAM]}, "set engine.image"),
         (ENGINE | {"upstreams": [UPSTREAM | {"url": "localhost:8000"}]}, "upstreams.0.url"),
         (ENGINE | {"upstreams": [UPSTREAM | {"name": "a=b"}]}, "upstreams.0.name"),

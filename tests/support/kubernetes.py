@@ -84,7 +84,8 @@ def expand(container):
 def start(container, folders=None, **environment):
     """One of our containers as a local process. ``folders`` stand in for its mounts, and loopback for the pod."""
     arguments, variables = expand(container)
-    for old, new in {"listen-address=:": "listen-address=127.0.0.1:", **(folders or {})}.items():
+    loopback = {"listen-address=:": "listen-address=127.0.0.1:", "--host=0.0.0.0": "--host=127.0.0.1"}
+    for old, new in (loopback | (folders or {})).items():
         arguments = [argument.replace(old, str(new)) for argument in arguments]
         variables = {name: value.replace(old, str(new)) for name, value in variables.items()}
     return Process([KVGAUGE, *arguments], env=os.environ | variables | environment)
@@ -106,11 +107,13 @@ def on_free_ports(values):
     return values
 
 
-def probe(sidecar, name, tls=None):
+def probe(container, name, tls=None):
     """The status that a kubelet's probe would get, or None while nothing listens."""
-    get = sidecar[name]["httpGet"]
+    get = container[name]["httpGet"]
+    port = {each["name"]: each["containerPort"] for each in container["ports"]}.get(get["port"], get["port"])
+    scheme = get.get("scheme", "HTTP").lower()
     try:
-        return request("GET", f"{get['scheme'].lower()}://127.0.0.1:{get['port']}{get['path']}", tls=tls).status
+        return request("GET", f"{scheme}://127.0.0.1:{port}{get['path']}", tls=tls).status
     except ConnectionError:
         return None
 
@@ -205,9 +208,9 @@ class Cluster(contextlib.ExitStack):
         )
         return name
 
-    def install(self, namespace, values=None, release="test", chart=CHART):
+    def install(self, namespace, values=None, release="test", chart=CHART, flags=()):
         """Helm's output, which ends in the chart's notes."""
-        arguments = ["upgrade", "--install", release, chart, "-n", namespace, "-f", "-"]
+        arguments = ["upgrade", "--install", release, chart, "-n", namespace, *flags, "-f", "-"]
         return run("helm", *arguments, stdin=values or {}, kubeconfig=self.kubeconfig)
 
     def create_pod(self, namespace, template, name="pod"):

@@ -26,8 +26,9 @@ from tests.support.kubernetes import (
     run,
     start,
 )
-from tests.support.processes import wait_for
-from tests.support.prometheus import Prometheus
+from tests.support.model_server import client_for, said, save_chat_model
+from tests.support.processes import free_port, wait_for
+from tests.support.prometheus import Prometheus, job
 from tests.support.tools import ROOT, tool
 from tests.support.web import request
 
@@ -132,7 +133,9 @@ def test_the_manuals_commands_work(cluster, tmp_path):
         each["metadata"]["name"]: each["spec"]["template"] for each in cluster.get(namespace, "deploy,job")["items"]
     }
     collectors = {"llama-kvgauge-collector", "qwen-kvgauge-collector"}
-    assert set(pods) == {"my-server", "demo-kvgauge", "vllm-kvgauge", "mine", "batch-kvgauge"} | collectors
+    servers = {"my-server", "demo-kvgauge", "vllm-kvgauge", "chat-kvgauge", "mine", "batch-kvgauge"}
+    assert set(pods) == servers | collectors
+    assert container(pods["chat-kvgauge"], "engine")["resources"]["limits"]["nvidia.com/gpu"] == "1"
     assert {container(each, "kvgauge")["image"].partition(":")[0] for each in pods.values()} == {
         "registry.example.com/kvgauge"
     }
@@ -166,9 +169,9 @@ def test_a_short_job_ends_and_prometheus_finds_its_pod_and_gets_its_last_report(
         *relabel_configs(endpoint["relabelings"]),
     ]
     discovery = {"role": "pod", "kubeconfig_file": str(cluster.kubeconfig), "namespaces": {"names": [namespace]}}
-    job = {"job_name": "pods", "kubernetes_sd_configs": [discovery], "relabel_configs": relabelings}
+    pods = {"job_name": "pods", "kubernetes_sd_configs": [discovery], "relabel_configs": relabelings}
 
-    with Prometheus(tmp_path, job) as prometheus, start(sidecar) as process:
+    with Prometheus(tmp_path, pods) as prometheus, start(sidecar) as process:
         assert process.wait_until(lambda: probe(sidecar, "startupProbe")) == 200
         with start(container(template, "engine"), {"/home/engine": tmp_path}) as engine:
             assert engine.process.wait() == 0, engine.log()
@@ -186,3 +189,52 @@ def test_a_short_job_ends_and_prometheus_finds_its_pod_and_gets_its_last_report(
         last = 'last_over_time(kvcache_prefix_query_tokens_total{job="kvgauge", namespace="short-job", pod="pod"}[5m])'
         assert {labels["source"]: tokens for labels, tokens in wait_for(lambda: prometheus.query(last))} == last_reports
         assert sum(last_reports.values()) > 0
+
+
+def test_a_release_that_ran_the_demo_upgrades_to_the_engine_example(cluster):
+    namespace = cluster.namespace("upgraded")
+    cluster.install(namespace)
+    notes = cluster.install(namespace, EXAMPLE_VALUES["engine"], flags=["--server-side=false"])  # As the manual says.
+    assert "http://test-kvgauge.upgraded.svc:8000/v1, with no password. Any pod can use it" in notes
+    assert cluster.get(namespace, "deployment", "test-kvgauge")["spec"]["strategy"] == {"type": "Recreate"}
+
+
+def test_the_engine_example_chats_and_after_a_restart_prometheus_sees_hits_from_disk(cluster, tmp_path):
+    """The test plays the kubelet. It changes only the model, the ports, and where the mounts are."""
+    values, port = on_free_ports(EXAMPLE_VALUES["engine"]), free_port()
+    model = values["engine"]["args"][1] = save_chat_model(tmp_path / "model")
+    values["engine"]["args"] = [each.replace("--port=8000", f"--port={port}") for each in values["engine"]["args"]]
+    values["engine"]["ports"][0]["containerPort"] = port
+    namespace = cluster.namespace("chat")
+    cluster.install(namespace, values)
+    template = stored_template(cluster, namespace)
+    engine, sidecar = container(template, "engine"), container(template, "kvgauge")
+    question = {"model": model, "messages": said("The keeper counted ships. " * 20), "max_tokens": 8}  # 520 tokens
+
+    def run_pod(name):
+        """One pod's life, in which only /data is not new. Returns its answer, and the tokens that it reused."""
+        (home := tmp_path / name).mkdir()
+        with start(sidecar) as exporter, client_for(port) as client:
+            assert exporter.wait_until(lambda: probe(sidecar, "startupProbe")) == 200
+            with start(engine, {"/data/": f"{tmp_path}/volume/", "/home/engine": home}) as server:
+                assert server.wait_until(lambda: probe(engine, "startupProbe"), timeout=120) == 200
+                *chunks, last = client.chat.completions.create(
+                    **question, stream=True, stream_options={"include_usage": True}
+                )
+                assert probe(engine, "readinessProbe") == probe(engine, "livenessProbe") == 200
+                assert server.stop() == 0, server.log()
+            wait_for(lambda: prometheus.values("up") == [1])  # Its first scrape comes some seconds after it starts.
+            assert exporter.stop() == 0
+        text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+        return text, last.usage.prompt_tokens_details.cached_tokens
+
+    def most(selector):
+        return prometheus.values(f"max_over_time({selector}[10m])")
+
+    from_disk = 'kvcache_prefix_hit_tokens_total{source="engine", tier="disk"}'
+    with Prometheus(tmp_path, job(f"127.0.0.1:{values['sidecar']['port']}")) as prometheus:
+        answer, reused = run_pod("first")
+        wait_for(lambda: most("kvcache_prefix_query_tokens_total") == [520])
+        assert (bool(answer), reused, most(from_disk)) == (True, 0, [0])
+        assert run_pod("second") == (answer, 512)
+        wait_for(lambda: most(from_disk) == [512])

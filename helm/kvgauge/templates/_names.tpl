@@ -21,8 +21,17 @@ labels: {{- mergeOverwrite (include "kvgauge.labels" $root | fromYaml) (index . 
 {{- end }}
 
 {{/* The rest give the settings that may be left to the chart. A boolean is "true" or empty. */}}
-{{- define "kvgauge.isDemo" -}}
+{{- define "kvgauge.hasOurEngineImage" -}}
 {{- if and (not .Values.engine.image) (ne .Values.workload.kind "None") }}true{{ end -}}
+{{- end }}
+
+{{- define "kvgauge.isDemo" -}}
+{{- if not (has "serve-model" .Values.engine.args) }}{{ include "kvgauge.hasOurEngineImage" . }}{{ end -}}
+{{- end }}
+
+{{/* With --reuse-values, a release that is older than these values has none of them. */}}
+{{- define "kvgauge.hasPersistence" -}}
+{{- if (.Values.persistence).enabled }}true{{ end -}}
 {{- end }}
 
 {{- define "kvgauge.isNative" -}}

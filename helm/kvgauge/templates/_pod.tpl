@@ -27,12 +27,16 @@ spec:
     {{- if not (include "kvgauge.isNative" .) }}
     {{- include "kvgauge.sidecar" . | nindent 4 }}
     {{- end }}
-  {{- $scratch := list }}
+  {{- $ours := list }}
   {{- range include "kvgauge.scratchMounts" . | fromYamlArray }}
   {{- $medium := ternary (dict "medium" "Memory") dict (eq .mountPath "/dev/shm") }}
-  {{- $scratch = append $scratch (dict "name" .name "emptyDir" $medium) }}
+  {{- $ours = append $ours (dict "name" .name "emptyDir" $medium) }}
   {{- end }}
-  volumes: {{- concat $scratch (include "kvgauge.volumes" . | fromYamlArray) $pod.volumes | toYaml | nindent 4 }}
+  {{- if include "kvgauge.hasPersistence" . }}
+  {{- $claim := .Values.persistence.existingClaim | default (include "kvgauge.fullname" .) }}
+  {{- $ours = append $ours (dict "name" "engine-data" "persistentVolumeClaim" (dict "claimName" $claim)) }}
+  {{- end }}
+  volumes: {{- concat $ours (include "kvgauge.volumes" . | fromYamlArray) $pod.volumes | toYaml | nindent 4 }}
 {{- end }}
 
 {{/* The engine's writable folders, but for those where the values mount something else. */}}
@@ -46,7 +50,7 @@ spec:
 
 {{- define "kvgauge.engine" -}}
 {{- $engine := deepCopy .Values.engine -}}
-{{- if include "kvgauge.isDemo" . -}}
+{{- if include "kvgauge.hasOurEngineImage" . -}}
 {{- $args := list "demo" "--tiny" "--duration" (ternary "5s" "0" (eq .Values.workload.kind "Job")) -}}
 {{- $resources := dict "requests" (dict "cpu" "250m" "memory" "768Mi") "limits" (dict "memory" "2Gi") -}}
 {{- $_ := set $engine "image" (printf "%s-engine:%s" .Values.sidecar.image.repository (include "kvgauge.tag" .)) -}}
@@ -62,7 +66,9 @@ spec:
 {{- if not (hasKey $theirs .name) }}{{ $env = append $env . }}{{ end -}}
 {{- end -}}
 {{- $_ := set $engine "env" (concat $env $engine.env) -}}
-{{- $_ := set $engine "volumeMounts" (concat (include "kvgauge.scratchMounts" . | fromYamlArray) $engine.volumeMounts) -}}
+{{- $mounts := include "kvgauge.scratchMounts" . | fromYamlArray -}}
+{{- if include "kvgauge.hasPersistence" . }}{{ $mounts = append $mounts (dict "name" "engine-data" "mountPath" "/data") }}{{ end -}}
+{{- $_ := set $engine "volumeMounts" (concat $mounts $engine.volumeMounts) -}}
 name: engine
 {{- range $field, $value := $engine }}
 {{- with $value }}

@@ -11,15 +11,27 @@
 {{- if gt (len (compact (list $values.podMonitor.enabled $values.serviceMonitor.enabled $values.scrapeAnnotations.enabled))) 1 }}
 {{- fail "a pod that is scraped twice counts twice: enable only one of podMonitor, serviceMonitor and scrapeAnnotations" }}
 {{- end }}
-{{- $mayServe := or (eq $kind "None") $values.upstreams (and (eq $kind "Deployment") (or $values.engine.image $values.engine.command)) }}
+{{- $mayServe := or (eq $kind "None") $values.upstreams (and (eq $kind "Deployment") (or (not (include "kvgauge.isDemo" .)) $values.engine.command)) }}
 {{- if and $values.networkPolicy.enabled (not $values.engine.ports) $mayServe }}
 {{- fail "networkPolicy would close the engine's own ports: list those that must stay open in engine.ports" }}
 {{- end }}
 {{- if regexMatch ":[^/]*$" $values.sidecar.image.repository }}
 {{- fail "sidecar.image.repository ends in a tag: put that in sidecar.image.tag" }}
 {{- end }}
-{{- if and $values.upstreams (include "kvgauge.isDemo" .) }}
+{{- if and $values.upstreams (include "kvgauge.hasOurEngineImage" .) }}
 {{- fail "upstreams needs an engine to read: set engine.image, or workload.kind to None if the pods are your own" }}
+{{- end }}
+
+{{- if include "kvgauge.hasPersistence" . }}
+{{- if eq $kind "None" }}
+{{- fail "persistence is for the chart's own pod, and workload.kind is None: turn it off" }}
+{{- end }}
+{{- if gt (int $values.workload.replicas) 1 }}
+{{- fail "persistence is one volume for one pod: set workload.replicas to 1, or turn it off and mount an emptyDir at /data" }}
+{{- end }}
+{{- range $values.engine.volumeMounts }}
+{{- if eq .mountPath "/data" }}{{ fail "persistence is mounted at /data, and so is a volume of engine.volumeMounts: drop one" }}{{ end }}
+{{- end }}
 {{- end }}
 
 {{- $names := list }}

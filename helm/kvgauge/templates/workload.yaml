@@ -7,8 +7,11 @@ spec:
   {{- if not (kindIs "string" $workload.replicas) }}
   replicas: {{ int $workload.replicas }}
   {{- end }}
-  {{- with $workload.strategy }}
-  strategy: {{- toYaml . | nindent 4 }}
+  {{- if $workload.strategy }}
+  strategy: {{- toYaml $workload.strategy | nindent 4 }}
+  {{- else if include "kvgauge.hasPersistence" . }}
+  {{- /* A new pod that started beside the old one would find the disk tier's folder locked, and begin an empty one. */}}
+  strategy: {type: Recreate}
   {{- end }}
   selector:
     matchLabels: {{- include "kvgauge.podLabels" . | nindent 6 }}
