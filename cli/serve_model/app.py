@@ -17,7 +17,7 @@ from transformers.cli.serving.server import build_server
 
 from .bodies import ChatBody, CompletionBody, RequestBody, ResponsesBody, check_body
 from .errors import ApiError
-from .generation import Generation, OneModel
+from .generation import OneModel, RequestGeneration
 from .served import ServedModel
 from .usage import finished_stream, with_cached_tokens
 
@@ -35,7 +35,7 @@ class _EngineRoute:
     async def handle_request(self, body: dict[str, Any], request_id: str) -> Response:
         checked = check_body(body, self._body)
         self._check_tokenizer(checked)
-        generation = Generation(self._served, checked)
+        generation = RequestGeneration(self._served, checked)
         # The request's task ends with the answer, or when the client hangs up. Nothing may outlive it.
         task = asyncio.current_task()
         assert task

@@ -33,7 +33,7 @@ class _NoLengthCheck(GenerationState):
         return None
 
 
-class Generation(EngineClient):
+class RequestGeneration(EngineClient):
     """What a handler of transformers takes for the model. Each request has its own, which holds its salt and handle."""
 
     def __init__(self, served: ServedModel, body: RequestBody) -> None:
@@ -90,7 +90,7 @@ class Generation(EngineClient):
 class OneModel(ModelManager):
     """A manager that has one model, and loads no other. ``generation`` is the request that it is made for, if any."""
 
-    def __init__(self, served: ServedModel, generation: Generation | None = None) -> None:
+    def __init__(self, served: ServedModel, generation: RequestGeneration | None = None) -> None:
         super().__init__(_LoadedAlready(served))
         self._served, self._generation = served, generation
 

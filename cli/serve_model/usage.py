@@ -4,10 +4,10 @@ import json
 from collections.abc import AsyncIterable, AsyncIterator
 from typing import Any
 
-from .generation import Generation
+from .generation import RequestGeneration
 
 
-def with_cached_tokens(answer: dict[str, Any], generation: Generation) -> dict[str, Any]:
+def with_cached_tokens(answer: dict[str, Any], generation: RequestGeneration) -> dict[str, Any]:
     """``answer`` is a whole answer of any route, or the event of a stream that has the usage."""
     usage = answer.get("response", answer)["usage"]
     # transformers fills the details of the Responses API with zeros that it has not counted.
@@ -20,7 +20,9 @@ def with_cached_tokens(answer: dict[str, Any], generation: Generation) -> dict[s
     return answer
 
 
-async def finished_stream(chunks: AsyncIterable[Any], generation: Generation, ends_in_done: bool) -> AsyncIterator[str]:
+async def finished_stream(
+    chunks: AsyncIterable[Any], generation: RequestGeneration, ends_in_done: bool
+) -> AsyncIterator[str]:
     """transformers' events, with the cached tokens, and with an error and an end in the form that OpenAI gives them."""
     async for chunk in chunks:
         # Inside the model's text, a quotation mark is escaped. So neither pattern can match there.

@@ -221,12 +221,8 @@ def test_a_compiled_wrapper_that_the_engine_was_not_given():
 
 
 def test_an_old_transformers_is_named_and_a_newer_one_is_warned_of(monkeypatch, caplog):
-    (required, _) = (
-        line
-        for extra in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"].values()
-        for line in extra
-        if line.startswith("transformers")
-    )
+    extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["engine"]
+    [required] = (line for line in extra if line.startswith("transformers"))
     assert required == f"transformers>=5.{probe.OLDEST_TRANSFORMERS[1]},<5.{probe.NEWEST_TRANSFORMERS[1] + 1}"
     monkeypatch.setattr(probe.transformers, "__version__", "5.17.0")
     with pytest.raises(UnsupportedError, match=r"supports transformers 5\.20 to 5\.27, and 5\.17\.0 is installed"):
