@@ -1,159 +1,149 @@
-"""The plan for reading a sequence's blocks, as segments of bounded size.
+"""The plan for reading the rows' blocks in one step, as segments that attention takes in one call each.
 
-Blocks that lie side by side on the device are read in place. All others are staged through a small buffer.
+Long stretches of blocks that lie side by side on the device are read in place. All others are staged in a buffer.
 """
 
 import itertools
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
-from ...reports.tiers import MEMORY_TIERS
+from ...reports.tiers import MEMORY_TIERS, TIERS
 from ..blocks.page import KVPage
 from ..blocks.store import PageStore
-from ..tiers.device_copy import Completion
+from .masks import MAX_SCORES
 
-STAGED_TOKENS = 1024
-_MIN_TOKENS_IN_PLACE = 256  # Below this, one more softmax costs more than a copy.
+STAGED_TOKENS = 1024  # What a buffer holds at least. On a CPU, that little stays in the processor's cache.
+_MAX_NUMBERS = 1 << 30  # CUDA's efficient kernel counts a run's numbers in 32 bits.
+
+
+class Reading(NamedTuple):
+    """What one row needs of one group: ``tokens`` of its ``pages``, for the queries at the positions ``new``."""
+
+    pages: Sequence[KVPage | None]
+    tokens: range
+    new: range
+    in_order: bool  # Without a mask, attention gives the same for keys in any order.
 
 
 @dataclass(eq=False)
 class Segment:
-    """A range of tokens that attention reads in one call. It serves every layer of its group."""
+    """As many blocks of each of ``rows`` rows. It serves every layer of its group."""
 
-    tokens: range
-    pages: Sequence[KVPage]
-    in_place: torch.Tensor | None = None  # [level, token, number]
-    # Where a staged segment's blocks come from. Each entry begins with its place in the buffer.
-    from_device: list[tuple[slice, torch.Tensor]] = field(default_factory=list)
-    from_host: list[tuple[slice, torch.Tensor]] = field(default_factory=list)
+    pages: Sequence[KVPage]  # Row by row.
+    rows: int
+    tokens: range  # These are the keys' positions only in a reading that is in order.
+    in_place: bool
+    # Where a staged segment's blocks come from: their places in the buffer, and their slots or their page.
+    from_device: list[tuple[range, torch.Tensor]] = field(default_factory=list)
+    from_host: list[tuple[range, int]] = field(default_factory=list)
     from_storage: list[tuple[int, KVPage]] = field(default_factory=list)
 
 
-def plan_segments(store: PageStore, pages: Sequence[KVPage | None], tokens: range, longest: int) -> list[Segment]:
-    """Cut a row's ``tokens`` into segments. One that is read in place has at most ``longest`` tokens, or one block."""
-    layout, size = store.layout, store.layout.block_tokens
-    needed = [page for index in layout.span(tokens.start, tokens.stop) if (page := pages[index])]
-    stretches = list(_stretches(needed))
+class Lane(NamedTuple):
+    """Neighbouring rows that attention computes together. They have the same ``reading``, but for its pages."""
 
-    def can_read_in_place(stretch: list[KVPage]) -> bool:
-        return stretch[0].on_device and (len(stretches) == 1 or len(stretch) * size >= _MIN_TOKENS_IN_PLACE)
+    rows: range
+    reading: Reading
+    segments: list[Segment]
 
-    segments = []
-    for in_place, neighbours in itertools.groupby(stretches, can_read_in_place):
-        step = max(1, (longest if in_place else STAGED_TOKENS) // size)
-        for stretch in neighbours if in_place else [list(itertools.chain(*neighbours))]:
-            for part in (stretch[at : at + step] for at in range(0, len(stretch), step)):
-                start = part[0].index * size
-                segment = Segment(range(max(tokens.start, start), min(tokens.stop, start + len(part) * size)), part)
-                if in_place:
-                    segment.in_place = _cut(segment, _slots(store, part).flatten(1, 2), size, dim=1)
+
+class Planner:
+    """Plans one group of layers, for a step that adds ``width`` columns."""
+
+    def __init__(self, store: PageStore, group: int, width: int) -> None:
+        layout = store.layout
+        self._store, self._layout, self._size = store, layout, layout.block_tokens
+        self._staged = self._longest = self._longest_in_order = max(1, STAGED_TOKENS // self._size)  # In blocks.
+        # Latent KV is decompressed a segment at a time, to many times its size.
+        if not layout.paged[group].shape.latent:
+            self._longest_in_order = max(self._staged, MAX_SCORES // width // self._size)
+            self._staged = max(self._staged, store.tiers.copier.staging_bytes // layout.block_bytes)
+            self._longest = max(1, _MAX_NUMBERS * layout.dtype.itemsize // layout.block_bytes)
+
+    def lanes(self, readings: Sequence[Reading], alone: bool) -> list[Lane]:
+        """Rows share a lane if their blocks are on the device and would be staged anyway, unless they go ``alone``."""
+        stretches = [self._stretches(reading) for reading in readings]
+
+        def likeness(row: int) -> object:
+            scattered = all(each[0].on_device and not self._is_long(each) for each in stretches[row])
+            return readings[row][1:] if scattered and not alone else row
+
+        lanes = []
+        for _, alike in itertools.groupby(range(len(readings)), likeness):
+            numbers = list(alike)
+            reading, end = readings[numbers[0]], numbers[-1] + 1
+            step = max(1, self._staged // (sum(map(len, stretches[numbers[0]])) or 1))
+            for rows in (range(first, min(end, first + step)) for first in numbers[::step]):
+                if len(rows) == 1:
+                    segments = list(self._segments(reading, stretches[rows[0]]))
                 else:
-                    _find_sources(store, segment)
-                segments.append(segment)
-    return segments
+                    pages = [page for row in rows for stretch in stretches[row] for page in stretch]
+                    segments = [self._staged_segment(pages, len(rows), reading.tokens)] if pages else []
+                lanes.append(Lane(rows, reading, segments))
+        return lanes
+
+    def _is_long(self, stretch: list[KVPage]) -> bool:
+        """Whether copying it would cost more than a call of its own."""
+        return stretch[0].on_device and 4 * len(stretch) >= self._staged
+
+    def _stretches(self, reading: Reading) -> list[list[KVPage]]:
+        """A row's pages, split wherever the next is not in the next slot. Whole blocks are sorted, if allowed."""
+        tokens = reading.tokens
+        pages = [page for index in self._layout.span(tokens.start, tokens.stop) if (page := reading.pages[index])]
+        if not reading.in_order:
+            whole = slice(1 if tokens.start % self._size else 0, -1 if tokens.stop % self._size else None)
+            pages[whole] = sorted(pages[whole], key=_slowest_first)
+        return list(_side_by_side(pages))
+
+    def _segments(self, reading: Reading, stretches: list[list[KVPage]]) -> Iterator[Segment]:
+        def in_place(stretch: list[KVPage]) -> bool:
+            return self._is_long(stretch) or (len(stretches) == 1 and stretch[0].on_device)
+
+        limits = {True: self._longest, False: self._staged}
+        if reading.in_order:
+            limits = {kind: min(limit, self._longest_in_order) for kind, limit in limits.items()}
+        for kind, alike in itertools.groupby(
+            stretches if reading.in_order else sorted(stretches, key=in_place), in_place
+        ):
+            for stretch in alike if kind else [list(itertools.chain(*alike))]:
+                for part in (stretch[at : at + limits[kind]] for at in range(0, len(stretch), limits[kind])):
+                    tokens = self._tokens_of(part, reading.tokens)
+                    yield Segment(part, 1, tokens, in_place=True) if kind else self._staged_segment(part, 1, tokens)
+
+    def _tokens_of(self, pages: list[KVPage], wanted: range) -> range:
+        """Only the first of the pages can begin before the wanted tokens, and only the last can end after them."""
+        start, beyond = pages[0].index * self._size, max(0, (pages[-1].index + 1) * self._size - wanted.stop)
+        return range(max(start, wanted.start), start + len(pages) * self._size - beyond)
+
+    def _staged_segment(self, pages: list[KVPage], rows: int, tokens: range) -> Segment:
+        segment, at = Segment(pages, rows, tokens, in_place=False), 0
+        for tier, alike in itertools.groupby(pages, lambda page: page.tier):
+            for run in _side_by_side(list(alike)) if tier == "host" else [list(alike)]:
+                places, at = range(at, at + len(run)), at + len(run)
+                if tier == "device":
+                    segment.from_device.append(
+                        (places, self._store.tiers.device.indices([page.address for page in run]))
+                    )
+                elif tier == "host":
+                    segment.from_host.append((places, run[0].address))
+                else:
+                    segment.from_storage += zip(places, run, strict=True)
+        return segment
 
 
-def _stretches(pages: Sequence[KVPage]) -> Iterator[list[KVPage]]:
-    """Split pages wherever the next is not in the next slot of the same tier."""
+def _slowest_first(page: KVPage) -> tuple[int, int]:
+    """The device comes last, since a row's open tail is most often in the slot after its other blocks there."""
+    tier = page.tier
+    return -TIERS.index(tier), page.addresses[tier] if tier in MEMORY_TIERS else 0
 
-    def place(page: KVPage) -> tuple[str, int]:
+
+def _side_by_side(pages: Sequence[KVPage]) -> Iterator[list[KVPage]]:
+    def place(numbered: tuple[int, KVPage]) -> tuple[str, int]:
+        number, page = numbered
         tier = page.tier
-        return tier, page.addresses[tier] - page.index if tier in MEMORY_TIERS else 0
+        return tier, page.addresses[tier] - number if tier in MEMORY_TIERS else 0
 
-    return (list(stretch) for _, stretch in itertools.groupby(pages, place))
-
-
-def _slots(store: PageStore, stretch: Sequence[KVPage]) -> torch.Tensor:
-    first = stretch[0].address
-    return store.tiers.memory[stretch[0].tier].data[:, first : first + len(stretch)]
-
-
-def _cut(segment: Segment, whole_blocks: torch.Tensor, size: int, dim: int) -> torch.Tensor:
-    return whole_blocks.narrow(dim, segment.tokens.start % size, len(segment.tokens))
-
-
-def _find_sources(store: PageStore, segment: Segment) -> None:
-    first = segment.pages[0].index
-
-    def places(pages: list[KVPage]) -> slice:
-        return slice(pages[0].index - first, pages[-1].index - first + 1)
-
-    for tier, group in itertools.groupby(segment.pages, lambda page: page.tier):
-        pages = list(group)
-        if tier == "device":
-            slots = torch.tensor([page.address for page in pages], device=store.tiers.device.data.device)
-            segment.from_device.append((places(pages), slots))
-        elif tier == "host":
-            segment.from_host += [(places(stretch), _slots(store, stretch)) for stretch in _stretches(pages)]
-        else:
-            segment.from_storage += [(page.index - first, page) for page in pages]
-
-
-class SegmentReader:
-    """Reads one step's segments. Where copies can run beside the computation, it fetches one staged segment ahead.
-
-    A segment's tensor is valid only until the next one is read.
-    """
-
-    def __init__(self, store: PageStore, segments: Sequence[Sequence[Segment]]) -> None:
-        """``segments`` has each group's segments, in the order in which every one of its layers will ask for them."""
-        self._store, self._copier, layout = store, store.tiers.copier, store.layout
-        staged = [[segment for segment in group if segment.in_place is None] for group in segments]
-        blocks = max((len(segment.pages) for group in staged for segment in group), default=0)
-        count = (
-            2 if self._copier.asynchronous and any(segment.from_host for group in staged for segment in group) else 1
-        )
-        self._buffers = list(store.tiers.device.data.new_empty(count, blocks, *layout.block_shape))
-        self.buffer_bytes = [count * blocks * layout.block_bytes if group else 0 for group in staged]
-        self._ahead = ((segment, layer) for layer in layout.reads for segment in staged[layout.places[layer].group])
-        self._fetch: Completion | None = None
-        self._fetching: tuple[Segment, int] | None = None
-        self.waited = [0.0] * len(segments)
-        if count == 2:
-            self._prefetch()
-
-    def read(self, segment: Segment, layer: int) -> torch.Tensor:
-        """The level that has a layer's KV for a segment, on the device, as ``[token, number]``."""
-        level = self._store.layout.places[layer].level
-        if segment.in_place is not None:
-            return segment.in_place[level]
-        store, buffer, group = self._store, self._buffers[0], segment.pages[0].group
-        # A layer that borrows KV reads nothing here when the model's own attention runs, so its fetch is passed over.
-        while self._fetch and self._fetching != (segment, layer):
-            self.close()
-            self._prefetch()
-        for places, slots in segment.from_device:
-            torch.index_select(store.tiers.device.data[level], 0, slots, out=buffer[places])
-        began = time.perf_counter()
-        if self._fetch and not self._fetch.query():
-            blocks = sum(source.shape[1] for _, source in segment.from_host)
-            store.counters.prefetch_was_late(layer, blocks)
-        self._fetch = self._fetch or self._copy_from_host(segment, layer)
-        self.close()
-        if len(self._buffers) == 2:
-            self._buffers.reverse()
-            self._prefetch()
-        for place, page in segment.from_storage:
-            with store.reading_live(page):
-                store.tiers[page.tier].read(page.address, [(level, buffer[place])])
-        if segment.from_host or segment.from_storage:
-            self.waited[group] += time.perf_counter() - began
-        return _cut(segment, buffer.flatten(0, 1), store.layout.block_tokens, dim=0)
-
-    def _prefetch(self) -> None:
-        self._fetching = next(self._ahead, None)
-        if self._fetching:
-            self._fetch = self._copy_from_host(*self._fetching)
-
-    def _copy_from_host(self, segment: Segment, layer: int) -> Completion:
-        level = self._store.layout.places[layer].level
-        return self._copier.copy([(self._buffers[0][places], source[level]) for places, source in segment.from_host])
-
-    def close(self) -> None:
-        """Wait for the copy under way, which owns a buffer and its source until it ends."""
-        if self._fetch:
-            self._fetch.synchronize()
-            self._fetch = None
+    return ([page for _, page in stretch] for _, stretch in itertools.groupby(enumerate(pages), place))

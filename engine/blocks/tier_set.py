@@ -58,6 +58,7 @@ class TierSet:
         """Copy a page from the fastest tier that has it, and return how many seconds that took."""
         began = time.perf_counter()
         self.backends[page.tier].read_page(page.address, target)
+        self.copier.drain()
         return time.perf_counter() - began
 
     def remove(self, page: KVPage, *tiers: Tier) -> None:

@@ -199,7 +199,7 @@ class RequestRunner:
             batch.extend(width, extension.padding)
             batch.promote()
             self.step = step = Step(self._store, batch.rows, lengths, width, extension.visible)
-            with self._state.stepping(width) if self._state else nullcontext():
+            with self._store.tiers.copier.selected(), self._state.stepping(width) if self._state else nullcontext():
                 try:
                     yield step
                 finally:

@@ -78,13 +78,13 @@ class FileFormat:
         if level >= self._levels:
             target.zero_()
             return True
-        buffer = target if target.is_cpu else torch.empty_like(target, device="cpu")
+        buffer = target if target.is_cpu else torch.empty_like(target, device="cpu", pin_memory=target.is_cuda)
         data, stored_checksum = tensor_bytes(buffer), bytearray(CHECKSUM_BYTES)
         size = len(data) + CHECKSUM_BYTES
         if os.preadv(descriptor, [data, stored_checksum], _HEADER.size + level * size) != size:
             return False
         if buffer is not target:
-            target.copy_(buffer)
+            target.copy_(buffer, non_blocking=target.is_cuda)  # PyTorch keeps a pinned buffer until its copy ends.
         return checksum(f"{name}/{level}", data) == stored_checksum
 
 

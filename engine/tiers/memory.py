@@ -28,6 +28,7 @@ class MemoryTier(TierBackend):
                 self.data = torch.empty(
                     layout.depth, self.slots, *layout.block_shape, dtype=layout.dtype, device=device
                 )
+                self.levels = self.data.unbind()
             self._taken = bytearray(self.slots)
         except (RuntimeError, MemoryError, TypeError):
             raise BudgetError(f"cannot allocate {format_size(budget)} on {device}: lower {name}_budget") from None
@@ -54,6 +55,12 @@ class MemoryTier(TierBackend):
         self._taken[address] = 0
         self._free += 1
 
+    def indices(self, numbers: list[int]) -> torch.Tensor:
+        """Numbers as a tensor beside this tier's data. The host does not wait for them to arrive."""
+        return torch.tensor(numbers, dtype=torch.long, device="cpu").to(
+            self.data.device, non_blocking=self.data.is_cuda
+        )
+
     def write(self, address: int, blocks: torch.Tensor) -> Completion:
         return self._copier.copy(zip(self.data[:, address], blocks, strict=True))
 
@@ -63,4 +70,4 @@ class MemoryTier(TierBackend):
     def close(self) -> None:
         if self._unpin:
             self._unpin()
-        self.data = torch.empty(0)
+        self.data, self.levels = torch.empty(0, device="cpu"), ()

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from kvgauge.engine import CacheConfig, CacheEngine, StorageError, prompt_cache
-from kvgauge.engine.attention import read_plan as runs
+from kvgauge.engine.attention import reader as runs
 from kvgauge.engine.blocks import tier_set as tiers
 from kvgauge.engine.blocks import transfers
 from kvgauge.reports import CacheLayerResidencyReport, CacheResidencyReport, TierReport, decode, encode
@@ -369,8 +369,8 @@ def test_layers_past_128_fold_into_the_overflow_row(tmp_path):
 
 def test_working_memory_does_not_grow_with_the_context():
     model, peaks = tiny("deepseek_v3"), []
-    with engine_for(model, 4, 120, block=64) as engine, engine.cache_for(tokens(7680)) as cache:
-        for part in tokens(7680).chunk(2, 1):
+    with engine_for(model, 4, 192, block=64) as engine, engine.cache_for(tokens(12288)) as cache:
+        for part in tokens(12288).split(8960, 1):  # The first has enough segments for their results to be joined.
             run(model, cache, part)
             peaks.append(engine.report().residency.attention_scratch_peak_bytes)
     assert peaks[0] == peaks[1] > 0
