@@ -24,6 +24,8 @@ FROM runtime AS engine
 COPY --from=build-engine /opt/kvgauge /opt/kvgauge
 # PyTorch asks for the user's name, and the model is downloaded to its home.
 ENV USER=engine HOME=/tmp
+# On CUDA, PyTorch would compile some operations with Triton, such as the product in RoPE. That needs a C compiler.
+ENV TORCH_DISABLE_NATIVE_JIT=1
 CMD ["demo"]
 
 FROM runtime AS sidecar

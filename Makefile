@@ -40,7 +40,9 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.events
 	$(BIN)/python -m benchmarks.fleet
 
+# Its remote tier is a Valkey, which .ci/install-tools installs.
 bench-engine: $(READY)
+	$(BIN)/python -m benchmarks.operations
 	$(BIN)/python -m benchmarks.engine
 
 # Installs nothing if it finds a Python that has these packages. A PYTHON that you give is tried first. That one need

@@ -41,7 +41,9 @@ class CacheBench:
         """Random tokens. A longer sequence with the same seed begins with the shorter one."""
         return torch.randint(1000, (1, count), generator=torch.Generator().manual_seed(seed)).to(self.device)
 
-    def engine(self, device: int, host: int = 0, disk: int = 0, path: str | Path | None = None) -> CacheEngine:
+    def engine(
+        self, device: int, host: int = 0, disk: int = 0, path: str | Path | None = None, remote_url: str | None = None
+    ) -> CacheEngine:
         """An engine with these budgets, in blocks a layer."""
         config = CacheConfig(
             device_budget=device * self.block_bytes,
@@ -49,6 +51,7 @@ class CacheBench:
             disk_budget=disk * self.block_bytes or None,
             disk_path=path,
             block_tokens=BLOCK_TOKENS,
+            remote_url=remote_url,
         )
         return CacheEngine(self.model, config)
 

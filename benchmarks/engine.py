@@ -5,7 +5,6 @@ python -m benchmarks.engine [decode] [prefill] [restart] [report] [memory] [--to
 
 import argparse
 import contextlib
-import inspect
 import json
 import os
 import platform
@@ -22,44 +21,21 @@ import msgspec
 import torch
 import transformers
 
-from kvgauge.engine import CacheConfig, CacheEngine
+from benchmarks.caches import BLOCK_TOKENS, CacheBench
+from tests.support.valkey import Valkey
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BLOCK_TOKENS = 256
 NEW_TOKENS = 32
 MIB = 1 << 20
 
 
-class Bench:
-    """The model, and the measurements that are made on it."""
+class Bench(CacheBench):
+    """The model that the options name, and the size of its context."""
 
     def __init__(self, options):
-        self.options = options
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-        self.model.to("cuda" if torch.cuda.is_available() else "cpu")
-        config = self.model.config
-        self.block_bytes = BLOCK_TOKENS * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 8
-        self.blocks = options.tokens // BLOCK_TOKENS
-        self.argument = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
-
-    def ids(self, count):
-        ids = torch.randint(1000, (1, 8 * self.options.tokens), generator=torch.Generator().manual_seed(0))
-        return ids[:, :count].to(self.model.device)
-
-    def engine(self, device, host=0, disk=0, path=None):
-        """Budgets in blocks a layer."""
-        sizes = {"device_budget": device, "host_budget": host, "disk_budget": disk}
-        sizes = {name: blocks * self.block_bytes for name, blocks in sizes.items() if blocks}
-        return CacheEngine(self.model, CacheConfig(**sizes, disk_path=path, block_tokens=BLOCK_TOKENS))
-
-    def stock(self):
-        return transformers.DynamicCache(config=self.model.config)
-
-    @torch.no_grad()
-    def timed(self, ids, cache):
-        began = time.perf_counter()
-        self.model(ids, logits_to_keep=1, **{self.argument: cache}).logits.argmax().item()
-        return time.perf_counter() - began
+        model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+        super().__init__(model.to("cuda" if torch.cuda.is_available() else "cpu"))
+        self.options, self.blocks = options, options.tokens // BLOCK_TOKENS
 
     def child(self, *arguments):
         given = ["--model", self.options.model, "--tokens", str(self.options.tokens), "--child", *arguments]
@@ -71,38 +47,28 @@ def show(case, figure, detail):
 
 
 def decode(bench):
-    ids, quarter = bench.ids(bench.options.tokens), bench.blocks // 4 + 1  # and one block for the tail
-    with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
+    quarter = bench.blocks // 4 + 1  # and one block for the tail
+    with tempfile.TemporaryDirectory() as folder:
         engines = {
             "everything fits": bench.engine(2 * bench.blocks),
             "three quarters on the host": bench.engine(quarter, host=bench.blocks),
             "three quarters on disk": bench.engine(quarter, disk=2 * bench.blocks, path=folder),
         }
+        _compare_decoding(bench, bench.ids(bench.options.tokens), engines)
+    _compare_decoding(bench, bench.ids(64), {"64 tokens of context": bench.engine(4)})
+
+
+def _compare_decoding(bench, ids, engines):
+    with contextlib.ExitStack() as stack:
         caches = {"stock": bench.stock()}
         for name, engine in engines.items():
             caches[name] = stack.enter_context(stack.enter_context(engine).cache_for(ids))
         for cache in caches.values():
             bench.timed(ids, cache)
-        seconds = {name: [] for name in caches}
-        for step in range(20 * bench.options.repeats):
-            for name, cache in caches.items():
-                seconds[name].append(bench.timed(ids[:, step : step + 1], cache))
-    stock = statistics.median(seconds.pop("stock"))
-    for name, steps in seconds.items():
-        ours = statistics.median(steps)
+        seconds = bench.decode_seconds(caches, 20 * bench.options.repeats)
+    stock = seconds.pop("stock")
+    for name, ours in seconds.items():
         show(f"Decode, {name}", f"{stock / ours:.2f}x", f"{ours * 1e3:.1f} ms a token; stock {stock * 1e3:.1f} ms")
-
-    short = bench.ids(64)
-    with bench.engine(4) as engine, engine.cache_for(short) as cache:
-        caches = (bench.stock(), cache)
-        steps = [[bench.timed(part, each) for each in caches] for part in [short, *short.split(1, 1)]]
-    stock, ours = map(statistics.median, zip(*steps, strict=True))
-    show(
-        "Decode, 64 tokens of context",
-        f"{stock / ours:.2f}x",
-        f"{ours * 1e3:.1f} ms a token; stock {stock * 1e3:.1f} ms",
-    )
 
 
 def prefill(bench):
@@ -121,16 +87,17 @@ def prefill(bench):
 
 
 def restart(bench):
-    with tempfile.TemporaryDirectory() as folder:
-        with bench.engine(2 * bench.blocks, disk=2 * bench.blocks, path=folder) as engine:
+    with tempfile.TemporaryDirectory() as folder, Valkey() as valkey:
+        with bench.engine(2 * bench.blocks, disk=2 * bench.blocks, path=folder, remote_url=valkey.url) as engine:
             engine.generate(bench.ids(bench.options.tokens), max_new_tokens=1, do_sample=False)
         runs = []
         for _ in range(bench.options.repeats):
-            stock, warm = bench.child("first_token"), bench.child("first_token", folder)
+            stock, warm = bench.child("first_token"), bench.child("first_token", "disk", folder)
             _drop_from_page_cache(folder)
-            runs.append((stock, warm, bench.child("first_token", folder)))
-    stock, warm, cold = map(statistics.median, zip(*runs, strict=True))
-    for case, ours in (("files in the page cache", warm), ("cold disk", cold)):
+            cold, remote = bench.child("first_token", "disk", folder), bench.child("first_token", "remote", valkey.url)
+            runs.append((stock, warm, cold, remote))
+    stock, *others = map(statistics.median, zip(*runs, strict=True))
+    for case, ours in zip(("files in the page cache", "cold disk", "Valkey on loopback"), others, strict=True):
         show(f"First token, {case}", f"{stock / ours:.1f}x", f"{ours:.3f} s; recomputing {stock:.2f} s")
 
 
@@ -141,17 +108,18 @@ def _drop_from_page_cache(folder):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def first_token(bench, folder=None):
+def first_token(bench, tier=None, place=None):
     """In a new process: seconds from the loaded model to the first token, engine start-up included."""
     ids = bench.ids(bench.options.tokens + NEW_TOKENS)
     began = time.perf_counter()
-    if folder is None:
+    if tier is None:
         bench.model.generate(ids, max_new_tokens=1, do_sample=False)
         return time.perf_counter() - began
-    with bench.engine(2 * bench.blocks, disk=2 * bench.blocks, path=folder) as engine:
+    options = {"disk": 2 * bench.blocks, "path": place} if tier == "disk" else {"remote_url": place}
+    with bench.engine(2 * bench.blocks, **options) as engine:
         engine.generate(ids, max_new_tokens=1, do_sample=False)
         seconds = time.perf_counter() - began
-        assert engine.report().prefix_cache.hit_tokens["disk"] == bench.options.tokens
+        assert engine.report().prefix_cache.hit_tokens[tier] == bench.options.tokens
         return seconds
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from .models import DTYPES
-from .options import BUDGET, flag
+from .options import BUDGET, FILE, POSITIVE_DURATION, flag
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _POSITIVE, _COUNT = click.IntRange(1), click.IntRange(0)
@@ -33,8 +33,12 @@ ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "disable_chunked_prefill": {"is_flag": True, "help": "Run each prompt in one forward pass."},
     "prefix_cache_backend": {
         "metavar": "NAME",
-        "help": "none, chunk, radix, hierarchical, swa_radix, swa_chunk or lora. The other flags choose by default.",
+        "help": "none, chunk, radix, hierarchical, swa_radix, swa_chunk, lora or lmcache. By default the flags choose.",
     },
+    "remote_url": {"metavar": "URL", "help": "A Valkey or Redis that replicas share, such as redis://valkey:6379."},
+    "remote_password_file": {"type": FILE, "help": "A file with that server's password."},
+    "remote_timeout": {"type": POSITIVE_DURATION, "default": "3s", "help": "A request's longest wait for that store."},
+    "lmcache_adapter": {"metavar": "JSON", "help": "An LMCache storage adapter to use as the remote tier instead."},
 }
 
 

@@ -276,7 +276,7 @@ def _gpus() -> list[Panel]:
         ),
         graph(
             "PCIe traffic",
-            "How busy is the link that offloaded blocks cross?" + shared,
+            "How busy is the link that offloaded blocks cross? It is empty where the driver's counters wrap." + shared,
             BYTE_RATE,
             {
                 f"{way} {{{{uuid}}}}": card(TARGETS.rate(f"kvcache_gpu_pcie_{way}_bytes_total"))

@@ -163,6 +163,32 @@ def _turnover() -> list[Panel]:
     ]
 
 
+def _remote() -> list[Panel]:
+    def by_operation(name: str) -> dict[str, str]:
+        return {"{{operation}}": GRAPH.sum(f"kvcache_remote_{name}_total", "operation")}
+
+    return [
+        graph(
+            "Remote traffic",
+            "Do replicas share prefixes? Writes without reads mean that no replica wants what another computed.",
+            BYTE_RATE,
+            by_operation("bytes"),
+        ),
+        graph(
+            "Remote failures",
+            "Is the store down, slow, full or damaged? The engine's log says which.",
+            RATE,
+            by_operation("failures"),
+        ),
+        graph(
+            "Remote calls skipped",
+            "How many lookups and writes go without the store, because it is failing or too slow?",
+            RATE,
+            by_operation("skipped"),
+        ),
+    ]
+
+
 def _attention() -> list[Panel]:
     return [
         graph(
@@ -231,6 +257,7 @@ def tiers() -> str:
             "Contents": _contents(),
             "Transfers": _transfers(),
             "Turnover": [_turnover()],
+            "Remote tier": [_remote()],
             "Attention": [_attention()],
             "Prompt caches": [_prompt_caches()],
             "Process": [_process()],

@@ -1,7 +1,7 @@
 """The engine's options, and the one function that turns them into a prefix-cache backend."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ..common.units import parse_budget
@@ -25,8 +25,11 @@ BACKENDS = {
     "swa_radix": PrefixCacheKind(reuses=True, spills=False, needs="sliding-window layers"),
     "lora": PrefixCacheKind(reuses=True, spills=False, needs="adapters"),
     "hierarchical": PrefixCacheKind(reuses=True, spills=True),
+    "lmcache": PrefixCacheKind(reuses=True, spills=True),
 }
-_SGLANG_ONLY = {"radix_cpp": "radix", "hierarchical_cpp": "hierarchical", "lmcache": "hierarchical"}
+_SGLANG_ONLY = {"radix_cpp": "radix", "hierarchical_cpp": "hierarchical"}
+LMCACHE_EXAMPLE = '{"type": "fs", "base_path": "/mnt/shared/kv"}'
+_LONGEST_TIMEOUT = 3600
 _MINIMUMS = {
     "block_tokens": 1,
     "prefill_chunk_tokens": 1,
@@ -53,6 +56,10 @@ class CacheConfig:
     disable_radix_cache: bool = False
     disable_chunked_prefill: bool = False
     prefix_cache_backend: str | None = None
+    remote_url: str | None = field(default=None, repr=False)  # This and the adapter may hold credentials.
+    remote_password_file: str | os.PathLike[str] | None = None
+    remote_timeout: float = 3.0
+    lmcache_adapter: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for name, least in _MINIMUMS.items():
@@ -70,6 +77,7 @@ class CacheConfig:
         if self.disk_path and self.disk_budget is None:
             raise ConfigError("disk_path needs disk_budget: say how much the folder may hold, such as 10GiB")
         _check_flags(self)
+        _check_remote(self)
 
 
 def _budget_options(config: CacheConfig) -> dict[Tier, str]:
@@ -79,6 +87,10 @@ def _budget_options(config: CacheConfig) -> dict[Tier, str]:
 
 def _has_storage(config: CacheConfig) -> bool:
     return any(getattr(config, option) for tier, option in _budget_options(config).items() if tier in STORAGE_TIERS)
+
+
+def has_remote_tier(config: CacheConfig) -> bool:
+    return bool(config.remote_url or config.lmcache_adapter)
 
 
 def budget_shares(config: CacheConfig) -> dict[str, float]:
@@ -105,7 +117,9 @@ def resolve_backend(config: CacheConfig, *, sliding: bool, adapters: bool) -> st
         return name
     if config.disable_radix_cache:
         return "none" if config.disable_chunked_prefill else "swa_chunk" if sliding else "chunk"
-    if config.enable_hierarchical_cache or config.host_budget or _has_storage(config):
+    if config.lmcache_adapter:
+        return "lmcache"
+    if config.enable_hierarchical_cache or config.host_budget or _has_storage(config) or config.remote_url:
         return "hierarchical"
     return "swa_radix" if sliding else "lora" if adapters else "radix"
 
@@ -117,15 +131,21 @@ def _check_flags(config: CacheConfig) -> None:
     if name is not None and name not in BACKENDS:
         raise ConfigError(f"prefix_cache_backend={name} is unknown: choose one of {', '.join(BACKENDS)}")
 
-    no_lower_tier = config.host_budget == 0 and not _has_storage(config)
+    no_lower_tier = config.host_budget == 0 and not (_has_storage(config) or has_remote_tier(config))
     clashes = [
         ("enable_hierarchical_cache", "disable_radix_cache", config.disable_radix_cache),
         ("enable_hierarchical_cache", "host_budget=0", no_lower_tier),
+        ("remote_url", "disable_radix_cache", config.disable_radix_cache),
+        ("lmcache_adapter", "disable_radix_cache", config.disable_radix_cache),
+        ("lmcache_adapter", "remote_url", bool(config.remote_url)),
+        ("lmcache_adapter", "enable_hierarchical_cache", config.enable_hierarchical_cache),
     ]
     if name:
         backend, named = BACKENDS[name], f"prefix_cache_backend={name}"
         clashes += [
             ("enable_hierarchical_cache", named, name != "hierarchical"),
+            ("remote_url", named, name != "hierarchical"),
+            ("lmcache_adapter", named, name != "lmcache"),
             ("disable_radix_cache", named, backend.reuses),
             ("disable_chunked_prefill", named, name.endswith("chunk")),
             *(
@@ -139,3 +159,18 @@ def _check_flags(config: CacheConfig) -> None:
     for option, other, clash in clashes:
         if clash and getattr(config, option):
             raise ConfigError(f"{option} contradicts {other}: drop one of them")
+
+
+def _check_remote(config: CacheConfig) -> None:
+    if type(config.remote_timeout) not in (int, float) or not 0 < config.remote_timeout <= _LONGEST_TIMEOUT:
+        raise ConfigError(f"remote_timeout is {config.remote_timeout!r}: give seconds, above 0 and up to an hour")
+    for option in ("remote_url", "lmcache_adapter"):
+        if not isinstance(getattr(config, option), str | None):
+            raise ConfigError(f"{option} must be a string")
+    if config.remote_password_file and not config.remote_url:
+        raise ConfigError("remote_password_file needs remote_url: name the server, such as redis://valkey:6379")
+    if config.prefix_cache_backend == "lmcache" and not config.lmcache_adapter:
+        raise ConfigError(
+            f"prefix_cache_backend=lmcache needs lmcache_adapter, such as {LMCACHE_EXAMPLE}. For Valkey or Redis, "
+            "give remote_url instead"
+        )

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
@@ -17,7 +17,7 @@ from . import prompt_cache
 from .blocks.persistence import Persistence
 from .blocks.store import PageStore
 from .config import BACKENDS, CacheConfig, resolve_backend
-from .errors import BudgetError, CacheError, ConfigError, StorageError, UnsupportedError
+from .errors import CacheError, ConfigError, StorageError, UnsupportedError
 from .hf.cache import TieredCache
 from .hf.call import ForwardCall
 from .hf.fingerprint import Fingerprinter, has_adapters
@@ -25,8 +25,10 @@ from .hf.generate import GenerateCalls
 from .hf.patch import reroute_generate
 from .hf.probe import probe_model
 from .interrupts import uninterrupted
-from .requests.handle import CancellableAdmission, RequestHandle, followed_by
+from .requests.admission import Admission
+from .requests.handle import RequestHandle, followed_by
 from .requests.prefix_lookup import PrefixLookup
+from .requests.remote_prefix import RemotePrefixes
 from .requests.runner import EngineContext
 from .telemetry.gpu import GpuMonitor
 from .telemetry.report import ReportBuilder
@@ -50,7 +52,8 @@ class CacheEngine:
         lookup = PrefixLookup(store) if BACKENDS[self._backend].reuses else None
         chunked = not (config.disable_chunked_prefill or self._backend == "none")
         chunk_tokens = config.prefill_chunk_tokens if chunked else None
-        self._context = EngineContext(store, CancellableAdmission(store), Persistence(store), lookup, chunk_tokens)
+        remote = RemotePrefixes(store.tiers.remote, store, lookup) if store.tiers.remote and lookup else None
+        self._context = EngineContext(store, Admission(store), Persistence(store), lookup, chunk_tokens, remote)
         self._attachments: set[ExitStack] = set()
         self._fingerprinter = Fingerprinter(facts)
         self._new_cache = partial(TieredCache, self._context, facts, self._fingerprinter)
@@ -60,6 +63,7 @@ class CacheEngine:
             model=str(facts.model.name_or_path or facts.model.config.model_type),
             prefix_cache_backend=self._backend,
             reuses_prefixes=lookup is not None,
+            has_remote_tier=remote is not None,
             tiers=store.tiers.backends,
             counters=store.counters,
             forecast=lookup.forecast if lookup else None,
@@ -90,19 +94,9 @@ class CacheEngine:
 
     def max_sequence_tokens(self) -> int | None:
         """The longest sequence, prompt and answer, that the budgets hold. ``None`` if they hold one of any length."""
-        layout = self._store.layout
-
-        def too_long(tokens: int) -> bool:
-            # A sliding window can touch two blocks more than it would fill.
-            kept = (min(tokens, (kind.window or tokens) + 2 * layout.block_tokens) for kind in layout.paged)
-            try:
-                self._store.check_room(sum(map(layout.blocks, kept)))
-            except BudgetError:
-                return True
-            return False
-
         lengths = range(1 << 48)
-        return bisect_left(lengths, True, key=too_long) - 1 if too_long(lengths[-1]) else None
+        fitting = bisect_right(lengths, self._store.tiers.total_slots, key=self._store.layout.most_pages)
+        return fitting - 1 if fitting < len(lengths) else None
 
     def attach(self, *, salt: str = "") -> ExitStack:
         """Send ``model.generate`` through the engine, in every thread, until the result or the engine is closed.
@@ -191,19 +185,26 @@ class CacheEngine:
             raise StorageError(f"{attempt}: {error.strerror}") from None
 
     def persist(self) -> None:
-        """Copy every reusable block to the disk tier, and return when they are there. Requests go on meanwhile."""
+        """Copy every reusable block to the disk tier, and return when they are there. Requests go on meanwhile.
+
+        It also waits for the writes to the remote tier.
+        """
         self._store.check_open()
-        if not self._store.tiers.storage:
+        if not (self._store.tiers.storage or self._context.remote):
             raise ConfigError("persist needs a disk tier: give disk_budget and disk_path")
-        if not self._context.persistence.persist():
+        if self._store.tiers.storage and not self._context.persistence.persist():
             logger.warning(
                 "disk_budget has no room for all reusable blocks, so only the most recently used are on disk"
             )
+        if self._context.remote:
+            self._context.remote.uploads.wait()
 
     def flush(self) -> None:
-        """Wait for the transfers that run in the background."""
+        """Wait for the transfers that run in the background, those to the remote tier included."""
         with self._store.locked():
             self._store.transfers.finish_all()
+        if self._context.remote:
+            self._context.remote.uploads.wait()
 
     def report(self) -> Report:
         """A consistent snapshot. Any thread may ask at any time, even after ``close``."""
@@ -226,5 +227,7 @@ class CacheEngine:
             with suppress(StorageError):  # It has been logged and counted.
                 self._context.persistence.persist()
         finally:
+            if self._context.remote:
+                self._context.remote.uploads.close()
             with self._store.locked():
                 self._store.close()

@@ -157,9 +157,15 @@ class TierReport(_Part, kw_only=True):
 
 
 class RemoteReport(_Part, kw_only=True):
-    """The remote tier's part of the figures that ``CacheResidencyReport`` has for the other tiers."""
+    """The remote tier's size, and the sender's traffic with it. A skipped read or write was not tried."""
 
     current_bytes: Count | None = None
+    read_bytes: Count | None = None
+    written_bytes: Count | None = None
+    failed_reads: Count | None = None
+    failed_writes: Count | None = None
+    skipped_reads: Count | None = None
+    skipped_writes: Count | None = None
 
 
 class PrefixCacheReport(_Part, kw_only=True):

@@ -15,7 +15,7 @@ import pytest
 
 from kvgauge.cli.serve import serve
 from tests.support.certificates import Authority
-from tests.support.docs import blocks, copy_sidecar_source, example_file
+from tests.support.docs import blocks, copy_source, example_file
 from tests.support.events import Publisher, batch, stored, vllm_page
 from tests.support.fleet import BindingVllm, port_of, scrape_when
 from tests.support.processes import free_port
@@ -151,7 +151,7 @@ def test_a_transcript_is_what_the_command_prints(page):
 
 def test_one_new_file_adds_an_upstream(tmp_path):
     path, source = example_file("docs/upstreams.md", "collectors/adapters")
-    (copy_sidecar_source(tmp_path) / path).write_text(source)
+    (copy_source(tmp_path) / path).write_text(source)
     (tmp_path / "page").write_text("acme:cache_usage 0.5\nacme:prompt_tokens_total 80\nacme:cached_tokens_total 20\n")
     [found] = json.loads(shell(f"{sys.executable} -m kvgauge.cli doctor page --json", cwd=tmp_path))["sources"]
     signals = {name: each["reason"] or each["value"] for name, each in found["signals"].items()}

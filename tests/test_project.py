@@ -52,6 +52,8 @@ ONLY_IN = {
     "kvgauge": (),  # Our own imports are relative.
     "aiohttp": ("exporter/",),
     "lightkube": ("exporter/discovery/kubernetes.py",),
+    "redis": ("engine/tiers/remote/valkey.py",),
+    "lmcache": ("engine/tiers/remote/lmcache.py",),
     "jinja2": ("exporter/routes/",),
     **dict.fromkeys(("fastapi", "starlette", "uvicorn"), ("cli/serve_model/",)),
     "transformers": ("cli/", "engine/hf/", "engine/engine.py"),

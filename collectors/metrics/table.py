@@ -10,7 +10,7 @@ from msgspec.structs import fields
 
 from ...reports.layers import LAYER_FIELDS, RESIDENCY_TIERS
 from ...reports.types import CacheLayerResidencyStats, Count
-from ..rows import Metric, Row, metric, residency_rows, row, summary_row
+from ..rows import Metric, Row, labelled_rows, metric, residency_rows, row, summary_row
 from ..signals import SIGNALS
 
 _PHASES = ("prefill", "decode")
@@ -48,6 +48,12 @@ _OTHER_ROWS = (
     row("kvcache_cancellations_total", "Transfers cancelled because their sequence was reset or cropped.",
         "residency.cancellations"),
     row("kvcache_failures_total", "Failed transfers, saves and loads.", "residency.failures"),
+    *labelled_rows("kvcache_remote_bytes_total", "Bytes read from the remote tier, and written to it.", "operation",
+        read="remote.read_bytes", write="remote.written_bytes"),
+    *labelled_rows("kvcache_remote_failures_total", "Calls of the remote tier that failed, were late or gave damage.",
+        "operation", read="remote.failed_reads", write="remote.failed_writes"),
+    *labelled_rows("kvcache_remote_skipped_total", "Lookups and block writes that went without the remote tier.",
+        "operation", read="remote.skipped_reads", write="remote.skipped_writes"),
     *residency_rows("kvcache_full_attention_blocks_total", "Blocks and tails read by full attention.", "phase",
         "{}_full_attention_blocks", *_PHASES),
     *residency_rows("kvcache_full_attention_bytes_total", "Bytes read by full attention.", "phase",

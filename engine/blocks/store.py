@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -117,6 +117,23 @@ class PageStore:
                     self.tiers.view(page).zero_()  # What the slot held before must not go into this page's file.
                 return page
         raise self._no_room()
+
+    def load(
+        self, key: bytes, group: int, index: int, after: KVPage | None, fill: Callable[[torch.Tensor], None]
+    ) -> KVPage:
+        """Hold the page that has this key. Unless it is here already, ``fill`` writes its blocks into a new one."""
+        if page := self.catalog.find(key, group):
+            self.hold(page, index)
+            return page
+        page = self.new_page(group, index, after)
+        try:
+            fill(self.tiers.view(page))
+            self.tiers.copier.drain()
+        except BaseException:
+            self.release(page)
+            raise
+        self.resize(page, self.layout.block_tokens)
+        return self.seal(page, key, resume_point=True)
 
     def _no_room(self) -> CacheError:
         if error := next(iter(self.transfers.write_errors.values()), None):

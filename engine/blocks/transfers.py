@@ -7,8 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from ...reports.tiers import MEMORY_TIERS, Tier
 from ..telemetry.counters import Counters
 from ..tiers.base import Address
@@ -100,16 +98,13 @@ class Transfers:
 
     def copy_to_storage(self, page: KVPage, tier: Tier) -> Completion:
         """Start writing a page that stays in memory, into a free slot of ``tier``. No request ever waits for this."""
-        backend, memory, slot, key = self._tiers[tier], self._tiers.memory[page.tier], page.address, page.key
-        address, source, uses = backend.allocate(page.group, key), self._tiers.view(page), memory.uses[slot]
+        backend, key = self._tiers[tier], page.key
+        address = backend.allocate(page.group, key)
         self._counters.set_foreign_bytes(tier, backend.foreign_bytes)
 
         def write() -> bytes | None:
-            blocks = torch.empty(source.shape, dtype=source.dtype, device="cpu")
-            for target, block in zip(blocks, source, strict=True):
-                target.copy_(block)
-            if (memory.uses[slot], page.key) != (uses, key):
-                return None  # A request has taken the slot meanwhile, so these may be another page's bytes.
+            if (blocks := self._tiers.snapshot(page, key)) is None:
+                return None
             backend.write(address, blocks)
             return key
 

@@ -181,6 +181,10 @@ class Layout:
         """The blocks that hold tokens ``start`` to ``stop``."""
         return range(start // self.block_tokens, self.blocks(stop)) if start < stop else range(0)
 
+    def most_pages(self, tokens: int) -> int:
+        """The most pages that a sequence holds at once. A sliding window can touch two blocks more than it fills."""
+        return sum(self.blocks(min(tokens, (kind.window or tokens) + 2 * self.block_tokens)) for kind in self.paged)
+
     def needed(self, group: int, tokens: int) -> range:
         """The blocks of ``group`` that a sequence needs in order to go on from ``tokens`` tokens."""
         return self.groups[group].kind.needed(tokens, self.block_tokens)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ..blocks.store import PageStore
 from ..interrupts import interruptible
+from .handle import check_not_cancelled, wake_when_cancelled
 
 
 @dataclass(eq=False)
@@ -31,10 +32,8 @@ class Admission:
     def enter(self, rows: int, tokens: int) -> Reservation:
         """Wait until ``rows`` sequences of ``tokens`` tokens fit beside those that run, or nothing else runs."""
         layout, counters = self._store.layout, self._store.counters
-        # A sliding window can touch two blocks more than it would fill.
-        kept = [min(tokens, (kind.window or tokens) + 2 * layout.block_tokens) for kind in layout.paged]
-        blocks = list(map(layout.blocks, kept))
-        reservation = Reservation(rows, tails=rows * len(blocks), pages=rows * sum(blocks))
+        reservation = Reservation(rows, tails=rows * len(layout.paged), pages=rows * layout.most_pages(tokens))
+        wake_when_cancelled(self._changed)
         with self._changed:
             self._waiting.append(reservation)
             try:
@@ -75,6 +74,7 @@ class Admission:
         )
 
     def _may_run(self, reservation: Reservation) -> bool:
+        check_not_cancelled()
         # A thread that has a cache open would be waiting for itself.
         if any(other.thread == reservation.thread for other in self._running):
             return True

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from ..errors import RequestCancelledError
-from .admission import Admission, Reservation
 
 
 class RequestHandle:
@@ -52,11 +51,6 @@ def check_not_cancelled() -> None:
         raise RequestCancelledError("the request was cancelled")
 
 
-class CancellableAdmission(Admission):
-    """A queue that a request leaves as soon as it is cancelled."""
-
-    def _may_run(self, reservation: Reservation) -> bool:
-        if handle := _current.get():
-            handle._queue = self._changed  # Before the check, so that a later cancel wakes this thread.
-        check_not_cancelled()
-        return super()._may_run(reservation)
+def wake_when_cancelled(queue: threading.Condition) -> None:
+    if handle := _current.get():
+        handle._queue = queue

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -39,7 +39,8 @@ class LookupPrompt(NamedTuple):
     rest: tuple[int, ...]
 
 
-_Chains = dict[LookupPrompt, list[bytes]]
+Chains = dict[LookupPrompt, list[bytes]]  # The keys of each prompt's full blocks.
+PageName = tuple[bytes, int]  # A key and a group.
 
 
 class PrefixLookup:
@@ -57,12 +58,51 @@ class PrefixLookup:
             restored = sorted(store.catalog.pages, key=lambda page: -page.last_used)
             self.forecast.used([page.key for page in restored if page.key])
 
-    def attach(self, batch: Batch, prompts: Sequence[LookupPrompt], max_columns: int, state: LiveState | None) -> None:
-        """Fill an empty batch with as many columns as all of its prompts have cached, up to ``max_columns``."""
-        assert batch.root
+    def chains(self, root: bytes, prompts: Sequence[LookupPrompt]) -> Chains:
+        return {prompt: chain(root, prompt.tokens, self._layout.block_tokens) for prompt in prompts}
+
+    def lacking(self, chains: Chains, max_columns: int) -> list[PageName]:
+        """The pages that are not here, of those prompts that could resume a block later than they can now."""
+        self._unreadable.clear()
+        size, groups = self._layout.block_tokens, range(len(self._layout.groups))
+        names: dict[PageName, None] = {}
+        for prompt, keys in chains.items():
+            most = min(max_columns - prompt.padding, len(keys) * size)
+            if self._longest_prefix(keys, most) < (most // size * size if self._layout.states else most):
+                names |= {(key, group): None for key in keys for group in groups if not self._has(key, group)}
+        return list(names)
+
+    def needed(self, chains: Chains, max_columns: int, elsewhere: Container[PageName]) -> dict[PageName, int]:
+        """Each page of the longest prefix, with its block number, if the pages ``elsewhere`` were here too."""
+        self._unreadable.clear()
+        columns = self._cached_columns(chains, max_columns, elsewhere)
+        places = (
+            (index, group, keys[index])
+            for prompt, keys in chains.items()
+            for index, group in self._places(columns - prompt.padding)
+        )
+        return {(key, group): index for index, group, key in sorted(places)}
+
+    def _places(self, tokens: int) -> list[tuple[int, int]]:
+        """The block number and the group of each page that a sequence needs in order to go on from ``tokens``."""
+        layout, tokens = self._layout, max(0, tokens)
+        return sorted((index, group) for group in range(len(layout.groups)) for index in layout.needed(group, tokens))
+
+    def attach(
+        self,
+        batch: Batch,
+        prompts: Sequence[LookupPrompt],
+        chains: Chains,
+        max_columns: int,
+        state: LiveState | None,
+        fetched: Container[KVPage],
+    ) -> None:
+        """Fill an empty batch with as many columns as all of its prompts have cached, up to ``max_columns``.
+
+        The ``fetched`` pages have just come from the remote tier, and count as its hits.
+        """
         self._unreadable.clear()
         size = self._layout.block_tokens
-        chains = {prompt: chain(batch.root, prompt.tokens, size) for prompt in prompts}
         for row, prompt in zip(batch.rows, prompts, strict=True):
             known = self._leading_blocks(chains[prompt]) if self._full else 0
             row.resume_at = (known * size, len(chains[prompt]) * size)
@@ -75,6 +115,7 @@ class PrefixLookup:
             if found is not None and (state is None or self._resume(batch, state)):
                 break
             batch.truncate(0)
+        found |= {page: "remote" for page in found if page in fetched}
 
         # Beams and samples of one prompt count as one lookup.
         lookups = dict(zip(prompts, batch.rows, strict=True))
@@ -113,8 +154,8 @@ class PrefixLookup:
     def withhold(self, root: bytes, prompts: Sequence[LookupPrompt], reason: str) -> None:
         """Note that the blocks of prompts that were looked up stay private, so that a repeat is not taken for new."""
         self.explain_bypass(reason)
-        for prompt in prompts:
-            for key in chain(root, prompt.tokens, self._layout.block_tokens):
+        for keys in self.chains(root, prompts).values():
+            for key in keys:
                 if self._fate_of(key, 0) != "cached":
                     self._store.losses.record(key, 0, "bypassed")
 
@@ -150,41 +191,46 @@ class PrefixLookup:
             tier = max(tiers + checkpoint, key=TIERS.index, default=tier)
             hits[f"hit_{tier}"] += min(size, row.length - index * size)
 
-    def _has(self, key: bytes, group: int) -> bool:
+    def _has(self, key: bytes, group: int, elsewhere: Container[PageName] = ()) -> bool:
         if (key, group) in self._unreadable:
             return False
-        return self._store.catalog.find(key, group) is not None or self.prompt_caches.has(key, group)
+        here = self._store.catalog.find(key, group) is not None or self.prompt_caches.has(key, group)
+        return here or (key, group) in elsewhere
 
-    def _leading_blocks(self, keys: list[bytes]) -> int:
+    def _leading_blocks(self, keys: list[bytes], elsewhere: Container[PageName] = ()) -> int:
         """How many leading blocks every full-attention layer has."""
         for index, key in enumerate(keys):
-            if not all(self._has(key, group) for group in self._full):
+            if not all(self._has(key, group, elsewhere) for group in self._full):
                 return index
         return len(keys)
 
-    def _longest_prefix(self, keys: list[bytes], max_tokens: int) -> int:
+    def _longest_prefix(self, keys: list[bytes], max_tokens: int, elsewhere: Container[PageName] = ()) -> int:
         """The most tokens from which one prompt can resume: every layer has all that it can see from there."""
         layout, size = self._layout, self._layout.block_tokens
-        tokens = max(0, min(max_tokens, self._leading_blocks(keys) * size))
+        tokens = max(0, min(max_tokens, self._leading_blocks(keys, elsewhere) * size))
         others = [(number, group.kind) for number, group in enumerate(layout.groups) if number not in self._full]
         while tokens and not all(
-            kind.resumes_at(tokens, size) and all(self._has(keys[index], group) for index in kind.needed(tokens, size))
+            kind.resumes_at(tokens, size)
+            and all(self._has(keys[index], group, elsewhere) for index in kind.needed(tokens, size))
             for group, kind in others
         ):
             tokens = (tokens - 1) // size * size
         return tokens
 
-    def _cached_columns(self, chains: _Chains, columns: int) -> int:
+    def _cached_columns(self, chains: Chains, columns: int, elsewhere: Container[PageName] = ()) -> int:
         """The most columns, up to ``columns``, from which every row can resume."""
         # Cutting one row short can move another row's window onto blocks that are gone, so this repeats.
         while True:
-            reach = min(row.padding + self._longest_prefix(keys, columns - row.padding) for row, keys in chains.items())
+            reach = min(
+                row.padding + self._longest_prefix(keys, columns - row.padding, elsewhere)
+                for row, keys in chains.items()
+            )
             if reach >= columns:
                 return columns
             columns = reach
 
     def _take(
-        self, batch: Batch, prompts: Sequence[LookupPrompt], chains: _Chains, columns: int
+        self, batch: Batch, prompts: Sequence[LookupPrompt], chains: Chains, columns: int
     ) -> dict[KVPage, Tier] | None:
         """Hold and verify the pages. Returns the tier that each was in, or ``None`` if one could not be read."""
         store, layout = self._store, self._layout
@@ -199,8 +245,7 @@ class PrefixLookup:
                 chains[prompt][: row.length // layout.block_tokens],
             )
             row.pages = [[None] * layout.blocks(row.length) for _ in layout.paged]
-            needed = [(index, g) for g in range(len(layout.groups)) for index in layout.needed(g, row.length)]
-            for index, group in sorted(needed):
+            for index, group in self._places(row.length):
                 if page := store.catalog.find(chains[prompt][index], group):
                     store.hold(page, index, resume_point=True)
                     row.place(page)
@@ -270,19 +315,9 @@ class PrefixLookup:
 
     def _import(self, key: bytes, group: int, index: int, after: KVPage | None) -> KVPage | None:
         """A held page, read from a prompt cache. Returns ``None`` if it could not be read."""
-        store = self._store
-        if page := store.catalog.find(key, group):  # An earlier row has imported it.
-            store.hold(page, index)
-            return page
-        page = store.new_page(group, index, after)
         try:
-            self.prompt_caches.read(key, group, store.tiers.view(page))
-        except BaseException as error:
-            store.release(page)
-            if not isinstance(error, StorageError):
-                raise
+            return self._store.load(key, group, index, after, partial(self.prompt_caches.read, key, group))
+        except StorageError as error:
             self._unreadable.add((key, group))
             logger.warning("%s. The prefix is computed again", error)
             return None
-        store.resize(page, self._layout.block_tokens)
-        return store.seal(page, key, resume_point=True)

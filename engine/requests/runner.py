@@ -22,6 +22,7 @@ from .admission import Admission, Reservation
 from .batch import Batch
 from .checkpoints import LiveState, next_checkpoint, take_checkpoints
 from .prefix_lookup import LookupPrompt, PrefixLookup
+from .remote_prefix import RemotePrefixes
 
 # Runs the model on the columns from start to stop, and returns each row's new tokens whose KV may be shared.
 RunChunk = Callable[[int, int], Sequence[Sequence[int]]]
@@ -36,6 +37,7 @@ class EngineContext:
     persistence: Persistence
     lookup: PrefixLookup | None  # None if prefixes are not reused.
     chunk_tokens: int | None  # None if prefill is not chunked.
+    remote: RemotePrefixes | None  # None without a remote tier.
     open_requests: set["RequestRunner"] = field(default_factory=set)
 
 
@@ -110,15 +112,18 @@ class RequestRunner:
 
     def reuse_prefix(self, prompts: Sequence[LookupPrompt], max_columns: int, why_rest: str) -> None:
         """Fill the empty batch with the longest cached prefix of ``prompts``. ``why_rest`` explains their ``rest``."""
-        assert self.batch and self._context.lookup
-        with self._timer.prefilling(), self.locked():
+        lookup, remote = self._context.lookup, self._context.remote
+        assert self.batch and self.root and lookup
+        chains = lookup.chains(self.root, prompts)
+        fetching = remote.fetching(chains, max_columns) if remote else nullcontext(())
+        with self._timer.prefilling(), fetching as fetched, self.locked():
             try:
-                self._context.lookup.attach(self.batch, prompts, max_columns, self._state)
+                lookup.attach(self.batch, prompts, chains, max_columns, self._state, fetched)
             except BaseException:
                 self._empty(self.batch)
                 raise
             if any(prompt.rest for prompt in prompts):
-                self._context.lookup.explain_bypass(why_rest)
+                lookup.explain_bypass(why_rest)
 
     def _empty(self, batch: Batch) -> None:
         batch.truncate(0)
@@ -171,6 +176,9 @@ class RequestRunner:
                     batch.slide()
                 if self._state:
                     take_checkpoints(batch, self._state)
+                if remote := self._context.remote:
+                    for row, length in zip(batch.rows, lengths, strict=True):
+                        remote.offer(row, length // store.layout.block_tokens)
                 store.placement.work_ahead(store.chunk_pages)
                 self._context.persistence.postpone()
             self.has_run = True
@@ -275,6 +283,9 @@ class RequestRunner:
         if self._context.lookup and (forecast := self._context.lookup.forecast):
             for row in self.batch.rows:
                 forecast.used(row.keys)
+        if remote := self._context.remote:
+            for row in self.batch.rows:
+                remote.offer(row, ending=True)
         self._empty(self.batch)
 
     def close(self) -> None:

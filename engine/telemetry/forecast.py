@@ -50,7 +50,8 @@ class HitForecast:
             query_tokens=self._counters.totals["forecast_query_tokens"],
             hit_tokens=self._hits(None),
             tier_hit_tokens={tier: self._hits(tier) for tier in self._tiers} or None,
-            actual_hit_tokens=sum(self._counters.totals[f"hit_{tier}"] for tier in TIERS),
+            # The forecast is of this engine's own tiers, for which a hit from the remote tier was a miss.
+            actual_hit_tokens=sum(self._counters.totals[f"hit_{tier}"] for tier in TIERS if tier != "remote"),
         )
 
     def _hits(self, tier: Tier | None) -> dict[Scale, int]:

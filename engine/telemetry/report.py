@@ -13,6 +13,7 @@ from .counters import Counters
 from .forecast import HitForecast
 from .gpu import GpuMonitor
 from .misses import miss_report
+from .remote import remote_report
 from .timing import timing_report
 
 _VERSION = importlib.metadata.version("kvgauge")
@@ -25,6 +26,7 @@ class ReportBuilder:
     model: str
     prefix_cache_backend: str
     reuses_prefixes: bool
+    has_remote_tier: bool
     tiers: Mapping[Tier, TierBackend]
     counters: Counters
     forecast: HitForecast | None
@@ -46,10 +48,12 @@ class ReportBuilder:
             if self.reuses_prefixes:
                 cache.query_tokens, cache.evicted_tokens = totals["query_tokens"], totals["evicted_tokens"]
                 # Hits from prompt caches count as disk hits, even where there is no disk tier.
-                hit_tiers = [tier for tier in TIERS if tier in tiers or totals[f"hit_{tier}"]]
+                asked = [*tiers, "remote"] if self.has_remote_tier else tiers
+                hit_tiers = [tier for tier in TIERS if tier in asked or totals[f"hit_{tier}"]]
                 cache.hit_tokens = {tier: totals[f"hit_{tier}"] for tier in hit_tiers}
                 report.misses = miss_report(self.counters)
             report.forecast = self.forecast.report() if self.forecast else None
+            report.remote = remote_report(self.counters) if self.has_remote_tier else None
             report.timing = timing_report(self.counters)
         if usage is None:
             absent["usage"] = "disabled"

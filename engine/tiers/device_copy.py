@@ -126,5 +126,16 @@ def _timed_event(stream: torch.cuda.Stream) -> torch.cuda.Event:
     return event
 
 
+def host_side(target: torch.Tensor) -> torch.Tensor:
+    """Host memory in which to put bytes for ``target``, before ``send``. On a CPU, that is the target itself."""
+    return target if target.is_cpu else torch.empty_like(target, device="cpu", pin_memory=target.is_cuda)
+
+
+def send(buffer: torch.Tensor, target: torch.Tensor) -> None:
+    """The host does not wait for this copy. PyTorch does not reuse a pinned buffer before it has ended."""
+    if buffer is not target:
+        target.copy_(buffer, non_blocking=target.is_cuda)
+
+
 def copier_for(device: torch.device) -> DeviceCopier:
     return CudaCopier(device) if device.type == "cuda" else DeviceCopier()

@@ -9,7 +9,7 @@ import errno
 import os
 import re
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,6 +18,7 @@ import torch
 from ..errors import LostCopyError, StorageError
 from ..hashing import CHECKSUM_BYTES, KEY_BYTES, checksum, tensor_bytes
 from ..layout.groups import Layout
+from .device_copy import host_side, send
 
 # The layout's tag, the layer group, the key, whether the page can be shared, and whether it is still being written.
 NAME = re.compile(rf"([0-9a-f]{{16}})-(\d+)-([0-9a-f]{{{2 * KEY_BYTES}}})\.(kv|live)(\.part)?", re.ASCII)
@@ -39,19 +40,34 @@ class FileFormat:
 
     def __init__(self, version: int, levels: int, level_bytes: int) -> None:
         self._header = _HEADER.pack(b"KVGAUGE\0", version, levels, level_bytes)
-        self._levels = levels
+        self._levels, self._level_bytes = levels, level_bytes
         self.file_bytes = _HEADER.size + levels * (level_bytes + CHECKSUM_BYTES)
+
+    def parts(self, name: str, blocks: torch.Tensor) -> Iterator[bytes | memoryview]:
+        """The bytes of a page's file."""
+        yield self._header
+        for level, block in enumerate(blocks[: self._levels]):
+            yield (data := tensor_bytes(block.cpu()))
+            yield checksum(f"{name}/{level}", data)
+
+    def levels_in(self, name: str, file: bytes | bytearray) -> list[memoryview] | None:
+        """The bytes of each level in a whole file, or ``None`` unless it is the intact file of that name."""
+        if len(file) != self.file_bytes or not file.startswith(self._header):
+            return None
+        whole, step = memoryview(file), self._level_bytes + CHECKSUM_BYTES
+        levels = []
+        for level, start in enumerate(range(_HEADER.size, len(file), step)):
+            levels.append(data := whole[start : start + self._level_bytes])
+            if checksum(f"{name}/{level}", data) != whole[start + self._level_bytes : start + step]:
+                return None
+        return levels
 
     def write(self, path: Path, blocks: torch.Tensor) -> None:
         """The file appears whole or not at all. If the write fails, an older file of that name stays."""
         part = path.with_name(f"{path.name}.part")
         try:
             with os.fdopen(create(part), "wb") as file:
-                file.write(self._header)
-                for level, block in enumerate(blocks[: self._levels]):
-                    data = tensor_bytes(block.cpu())
-                    file.write(data)
-                    file.write(checksum(f"{path.name}/{level}", data))
+                file.writelines(self.parts(path.name, blocks))
             part.replace(path)
         except OSError as error:
             unlink(part)
@@ -78,13 +94,12 @@ class FileFormat:
         if level >= self._levels:
             target.zero_()
             return True
-        buffer = target if target.is_cpu else torch.empty_like(target, device="cpu", pin_memory=target.is_cuda)
+        buffer = host_side(target)
         data, stored_checksum = tensor_bytes(buffer), bytearray(CHECKSUM_BYTES)
         size = len(data) + CHECKSUM_BYTES
         if os.preadv(descriptor, [data, stored_checksum], _HEADER.size + level * size) != size:
             return False
-        if buffer is not target:
-            target.copy_(buffer, non_blocking=target.is_cuda)  # PyTorch keeps a pinned buffer until its copy ends.
+        send(buffer, target)
         return checksum(f"{name}/{level}", data) == stored_checksum
 
 

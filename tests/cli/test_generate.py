@@ -135,7 +135,7 @@ def test_push(generate):
         (("a", "--device-budget", "100"), "--device-budget is 100 B, and this model needs at least 2048 bytes"),
         (("a" * 50, "--device-budget", "4KiB"), "more than all tiers hold (--device-budget 4 KiB"),
         (("a", "--disk-budget", "1GB"), "--disk-budget needs --disk-path"),
-        (("a", "--prefix-cache-backend", "lmcache"), "use hierarchical instead"),
+        (("a", "--prefix-cache-backend", "lmcache"), "needs --lmcache-adapter"),
         (
             ("a", "--prefix-cache-backend", "radix", "--disable-radix-cache"),
             "--disable-radix-cache contradicts --prefix-cache-backend=radix",

@@ -16,8 +16,13 @@ def example_file(page, folder):
     return source.partition("\n")[0].removeprefix("# "), source
 
 
-def copy_sidecar_source(folder):
+def copy_source(folder):
     """A copy to add files to. ``python -m kvgauge.cli`` runs it when started in ``folder``."""
-    for package in ("cli", "collectors", "common", "exporter", "forecast", "reports"):
+    for package in ("cli", "collectors", "common", "engine", "exporter", "forecast", "reports"):
         shutil.copytree(ROOT / package, folder / "kvgauge" / package)
     return folder / "kvgauge"
+
+
+def edit(path, old, new):
+    assert path.read_text().count(old) == 1
+    path.write_text(path.read_text().replace(old, new))

@@ -8,20 +8,15 @@ from fnmatch import fnmatchcase
 from kvgauge.collectors.metrics.table import GPU_ROWS, SOURCE_ROWS
 from kvgauge.collectors.signals import SIGNAL_PATHS
 from kvgauge.reports.codec import FORMAT_SIGNALS
-from tests.support.docs import copy_sidecar_source, example_file
+from tests.support.docs import copy_source, edit, example_file
 from tests.support.sidecar import SidecarProcess
 
 PROGRAM = (sys.executable, "-m", "kvgauge.cli")
 
 
-def edit(path, old, new):
-    assert path.read_text().count(old) == 1
-    path.write_text(path.read_text().replace(old, new))
-
-
 def test_one_new_file_adds_a_signal(tmp_path):
     path, source = example_file("docs/architecture.md", "collectors/signals")
-    (copy_sidecar_source(tmp_path) / path).write_text(source)
+    (copy_source(tmp_path) / path).write_text(source)
     reports = {
         "busy": {"schedule": {"waiting_seqs": 3}},
         "silent": {},
@@ -43,7 +38,7 @@ def test_one_new_file_adds_a_signal(tmp_path):
 
 
 def test_a_new_layer_ratio_keeps_its_fraction_and_a_new_histogram_has_its_own_buckets(tmp_path):
-    source = copy_sidecar_source(tmp_path)
+    source = copy_source(tmp_path)
     types, table = source / "reports/types.py", source / "collectors/metrics/table.py"
     edit(types, "    failures: Count", "    sparsity: Ratio | None = None\n    failures: Count")
     histogram = 'class Lengths(HistogramOf[Literal["16", "4096"], Count], kw_only=True):\n    pass\n\n\n'
