@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy
 import torch
 
 from ...config import CacheConfig
@@ -83,7 +84,8 @@ class RemoteTier(TierBackend):
         for level, target in targets:
             if level < len(levels):  # Empty levels are not stored.
                 buffer = host_side(target)
-                tensor_bytes(buffer)[:] = levels[level]
+                # Unlike a memoryview, numpy lets go of the GIL, so the next batches keep arriving during this copy.
+                numpy.asarray(tensor_bytes(buffer))[:] = levels[level]
                 send(buffer, target)
 
     def write(self, address: RemoteCopy, blocks: torch.Tensor) -> None:
