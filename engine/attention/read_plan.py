@@ -102,16 +102,15 @@ class Planner:
         def in_place(stretch: list[KVPage]) -> bool:
             return self._is_long(stretch) or (len(stretches) == 1 and stretch[0].on_device)
 
-        limits = {True: self._longest, False: self._staged}
-        if reading.in_order:
-            limits = {kind: min(limit, self._longest_in_order) for kind, limit in limits.items()}
-        for kind, alike in itertools.groupby(
-            stretches if reading.in_order else sorted(stretches, key=in_place), in_place
-        ):
-            for stretch in alike if kind else [list(itertools.chain(*alike))]:
-                for part in (stretch[at : at + limits[kind]] for at in range(0, len(stretch), limits[kind])):
+        ordered = stretches if reading.in_order else sorted(stretches, key=in_place)
+        for stays, alike in itertools.groupby(ordered, in_place):
+            step = self._longest if stays else self._staged
+            if reading.in_order:  # It may take a mask, which must stay small.
+                step = min(step, self._longest_in_order)
+            for stretch in alike if stays else [list(itertools.chain(*alike))]:
+                for part in (stretch[at : at + step] for at in range(0, len(stretch), step)):
                     tokens = self._tokens_of(part, reading.tokens)
-                    yield Segment(part, 1, tokens, in_place=True) if kind else self._staged_segment(part, 1, tokens)
+                    yield Segment(part, 1, tokens, in_place=True) if stays else self._staged_segment(part, 1, tokens)
 
     def _tokens_of(self, pages: list[KVPage], wanted: range) -> range:
         """Only the first of the pages can begin before the wanted tokens, and only the last can end after them."""
@@ -124,9 +123,8 @@ class Planner:
             for run in _side_by_side(list(alike)) if tier == "host" else [list(alike)]:
                 places, at = range(at, at + len(run)), at + len(run)
                 if tier == "device":
-                    segment.from_device.append(
-                        (places, self._store.tiers.device.indices([page.address for page in run]))
-                    )
+                    slots = self._store.tiers.device.indices([page.address for page in run])
+                    segment.from_device.append((places, slots))
                 elif tier == "host":
                     segment.from_host.append((places, run[0].address))
                 else:

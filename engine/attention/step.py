@@ -19,6 +19,8 @@ from .writer import TailWriter
 
 logger = logging.getLogger(__name__)
 
+_KEPT_MASK_BYTES = 32 << 20  # Masks serve every layer of their kind. Beyond this, each layer makes them again.
+
 Expand = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
 
@@ -130,14 +132,15 @@ class Step:
         kind, visible = self._layout.paged[group], self._visible
         if not (needs_mask(queries, among, kind, visible) and needs_mask(queries, keys, kind, visible)):
             return None
-        # Rows differ only in their hidden tokens, so a large batch with a window makes few masks.
         name = (kind, 0 if visible is None else row, queries, keys)
         if name in self._masks:
             return self._masks[name]
         shown = None if visible is None else visible[row, self._rows[row].padding :]
         mask = make_mask(queries, keys, kind, shown, self._store.tiers.device.data)
-        self._mask_bytes[group] += mask.bias.nbytes
-        self._masks[name] = mask
+        if sum(self._mask_bytes) + mask.bias.nbytes <= _KEPT_MASK_BYTES:
+            self._mask_bytes[group] += mask.bias.nbytes
+            self._masks[name] = mask
+        self._scratch[group] = max(self._scratch[group], mask.bias.nbytes)
         return mask
 
     def _explain_fallback(self, scoring: Scoring, key: torch.Tensor, value: torch.Tensor) -> None:

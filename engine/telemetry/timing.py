@@ -11,7 +11,7 @@ from .counters import Counters
 class PromptTimer:
     """Times one request. Only time inside the engine counts, so a caller's pause between two calls does not.
 
-    It never waits for a GPU, so there it misses the kernels that are still queued when the model returns.
+    Each forward pass ends by waiting for the device, so on a GPU these times include its kernels.
     """
 
     def __init__(self, counters: Counters) -> None:

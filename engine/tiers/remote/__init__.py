@@ -18,7 +18,6 @@ from ..disk_files import FileFormat, file_name, formats_of
 from .link import Link, Patience, Store
 
 _BATCH_BYTES = 16 << 20
-_BATCHES_AHEAD = 2
 
 
 @dataclass(eq=False)
@@ -62,14 +61,14 @@ class RemoteTier(TierBackend):
         return link.wait(link.start(self._store.find, [address.name for address in addresses]), patience)
 
     def fetch(self, addresses: Sequence[RemoteCopy], patience: Patience) -> Iterator[Sequence[RemoteCopy]]:
-        """Give the addresses back in batches, ready for ``read``. The next batches are on their way meanwhile."""
+        """Give the addresses back in batches, ready for ``read``. The next batch is on its way meanwhile."""
         size = max(1, _BATCH_BYTES // self.layout.page_bytes)
         batches = [addresses[at : at + size] for at in range(0, len(addresses), size)]
-        started = [self.reads.start(self._fetch, batch) for batch in batches[:_BATCHES_AHEAD]]
-        for number, batch in enumerate(batches):
-            self.reads.wait(started[number], patience)
-            if number + _BATCHES_AHEAD < len(batches):
-                started.append(self.reads.start(self._fetch, batches[number + _BATCHES_AHEAD]))
+        calls = (self.reads.start(self._fetch, batch) for batch in batches)
+        call = next(calls)
+        for batch in batches:
+            self.reads.wait(call, patience)
+            call = next(calls, call)
             yield batch
         self.reads.succeeded()
 
@@ -84,7 +83,7 @@ class RemoteTier(TierBackend):
         for level, target in targets:
             if level < len(levels):  # Empty levels are not stored.
                 buffer = host_side(target)
-                # Unlike a memoryview, numpy lets go of the GIL, so the next batches keep arriving during this copy.
+                # Unlike a memoryview, numpy lets go of the GIL, so the next batch keeps arriving during this copy.
                 numpy.asarray(tensor_bytes(buffer))[:] = levels[level]
                 send(buffer, target)
 

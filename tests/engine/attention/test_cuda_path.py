@@ -5,6 +5,7 @@ import torch
 
 from benchmarks import operations
 from kvgauge.engine import CacheEngine
+from kvgauge.engine.attention.softmax import RunningSoftmax
 from kvgauge.engine.tiers.device_copy import CudaCopier
 from tests.engine.cuda_stand_in import FakeCuda
 from tests.engine.hf.test_logits import assert_same_generation
@@ -42,6 +43,20 @@ def test_it_generates_as_the_stock_cache_does(family, staged, monkeypatch, tmp_p
         assert engine.report().residency.host_promotions > 0
         assert len(cuda.pinned) == 1
     assert (cuda.cards, cuda.pinned) == ({1}, set())
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_context_on_the_device_takes_one_call_a_layer_in_any_slots(rows, monkeypatch):
+    model, ids, calls, add = tiny(), tokens(41, seed=9, rows=rows), [], RunningSoftmax.add
+    FakeCuda(monkeypatch)
+    with engine_for(model, 40) as engine:
+        for seed in range(6):  # The cache is then full, and frees its slots out of order.
+            feed(engine, model, tokens(20 + 3 * seed, seed))
+        with engine.cache_for(ids) as cache:
+            model(ids[:, :40], **with_cache(model, cache))
+            monkeypatch.setattr(RunningSoftmax, "add", lambda *arguments: calls.append(add(*arguments)))
+            assert_same(model(ids[:, 40:], **with_cache(model, cache)).logits, stock_logits(model, ids)[:, 40:])
+    assert len(calls) == 2
 
 
 def test_the_flash_kernel_in_half_precision(monkeypatch):

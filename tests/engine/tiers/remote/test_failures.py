@@ -98,7 +98,6 @@ def test_other_requests_run_while_one_waits_and_what_has_arrived_is_used(valkey,
         return get(store, sizes)
 
     monkeypatch.setattr(remote, "_BATCH_BYTES", 0)
-    monkeypatch.setattr(remote, "_BATCHES_AHEAD", 1)
     monkeypatch.setattr(ValkeyStore, "get", fourth_batch_hangs)
     with engine_for(model, 30, remote_url=valkey.url, remote_timeout=60) as engine, ThreadPoolExecutor(1) as pool:
         slow = pool.submit(feed, engine, model, tokens(41))
