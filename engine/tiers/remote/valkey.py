@@ -50,9 +50,9 @@ class ValkeyStore:
         place = options.get("path") or f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
         self.name = f"the remote tier at {place}"
         timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), config.remote_timeout)
-        defaults: dict[str, Any] = {"protocol": 2, "socket_read_size": 1 << 20, **timeouts}
+        options = {"protocol": 2, "socket_read_size": 1 << 20, **timeouts, **options, "decode_responses": False}
         try:
-            pool = redis.ConnectionPool(**defaults | options | {"decode_responses": False})
+            pool = redis.ConnectionPool(**options)
             pool.connection_class(**pool.connection_kwargs)  # This checks the options, and does not connect.
         except (TypeError, ValueError, redis.RedisError) as error:
             raise ConfigError(f"remote_url has an option that the client refuses: {self.explain(error)}") from None
