@@ -15,7 +15,7 @@ from transformers.cli.serving.completion import CompletionHandler
 from transformers.cli.serving.response import ResponseHandler
 from transformers.cli.serving.server import build_server
 
-from .bodies import ChatBody, CompletionBody, RequestBody, ResponsesBody, check_body
+from .bodies import ChatBody, CompletionBody, RequestBody, ResponsesBody, check_body, prompt_text
 from .errors import ApiError
 from .generation import OneModel, RequestGeneration
 from .served import ServedModel
@@ -35,6 +35,7 @@ class _EngineRoute:
     async def handle_request(self, body: dict[str, Any], request_id: str) -> Response:
         checked = check_body(body, self._body)
         self._check_tokenizer(checked)
+        await asyncio.to_thread(self._served.refuse_if_far_too_long, prompt_text(body))
         generation = RequestGeneration(self._served, checked)
         # The request's task ends with the answer, or when the client hangs up. Nothing may outlive it.
         task = asyncio.current_task()

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import UNSET, Meta, UnsetType
@@ -68,6 +68,8 @@ class _InputItem(msgspec.Struct):
 class RequestBody(msgspec.Struct, kw_only=True):
     """The fields that all routes have."""
 
+    unsupported: ClassVar = _UNSUPPORTED
+
     cache_salt: _Text | UnsetType = UNSET  # Neither empty nor null, which would put a tenant among those with no salt.
     model: str | None = None
     stream: bool | None = None
@@ -96,6 +98,8 @@ class _CompletionFields(RequestBody, kw_only=True):
 
 class CompletionBody(_CompletionFields, kw_only=True):
     """A request to ``/v1/completions``."""
+
+    unsupported: ClassVar = _UNSUPPORTED | {"logit_bias": ({},), "logprobs": ()}
 
     prompt: _Text
 
@@ -133,8 +137,20 @@ class ResponsesBody(RequestBody, kw_only=True):
         return self.max_output_tokens
 
 
+def prompt_text(body: dict[str, Any]) -> str:
+    """All strings from which a template could make the prompt."""
+    fields = ("prompt", "messages", "input", "instructions", "tools", "chat_template_kwargs")
+    texts, left = [], [body.get(name) for name in fields]
+    for value in left:
+        if isinstance(value, str):
+            texts.append(value)
+        elif isinstance(value, list | dict):
+            left += value.values() if isinstance(value, dict) else value
+    return "\n".join(texts)
+
+
 def check_body(body: dict[str, Any], kind: type[RequestBody]) -> RequestBody:
-    for name, harmless in _UNSUPPORTED.items():
+    for name, harmless in kind.unsupported.items():
         if body.get(name) not in (None, *harmless):
             raise ApiError(f"this server does not support {name}: leave it out", code="unsupported_parameter")
     try:

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 # Each request has a thread while it runs or waits in the engine's queue. Any more wait for a thread.
 _THREADS = 64
+_SLICE_CHARACTERS = 1 << 16
 _TOO_LONG = "context_length_exceeded"
 
 
@@ -83,6 +84,20 @@ class ServedModel:
     def cancel_all(self) -> None:
         for handle in self._handles:
             handle.cancel()
+
+    def refuse_if_far_too_long(self, text: str) -> None:
+        """Tokenizing megabytes at once would hold up other requests, and take gigabytes. So this stops early.
+
+        A template may leave some of the text out, so anything near the limit is left for the exact check.
+        """
+        if self.limit is None or len(text) <= _SLICE_CHARACTERS:
+            return
+        tokens = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            tokens += len(self.tokenizer.encode(text[start : start + _SLICE_CHARACTERS], add_special_tokens=False))
+            if tokens > 2 * self.limit.tokens:
+                problem = f"the prompt has more than {self.limit.tokens} tokens, and {self.limit.description}"
+                raise ApiError(f"{problem}: shorten it", code=_TOO_LONG)
 
     def answer_length(self, prompt: int, wanted: int | None, default: int) -> int:
         """How many tokens may follow a prompt of this length. Only ``default`` is shortened to fit."""

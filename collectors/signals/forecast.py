@@ -33,6 +33,8 @@ def _describe(report: Report) -> Finding:
     text += percent(ratios[first])
     if (real := _real_hit_ratio(report, queries)) is not None:
         text += f", against {percent(real)} now"
+        if report.remote and report.remote.read_bytes:  # kvgauge's engine forecasts its own tiers.
+            text += ", both without the remote tier"
     if others:
         text += f" ({', '.join(f'{scale:g} times: {percent(ratios[scale])}' for scale in others)})"
     text += "."

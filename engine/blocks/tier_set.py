@@ -73,7 +73,10 @@ class TierSet:
             if page.addresses.get(tier) != address:
                 continue
             try:
-                self.backends[tier].read_page(address, blocks)
+                if tier in self.memory:
+                    self.copier.copy_aside(zip(blocks, self.memory[tier].data[:, address], strict=True))
+                else:
+                    self.backends[tier].read_page(address, blocks)
             except StorageError:
                 break
             # If the slot has changed hands meanwhile, these may be another page's bytes.

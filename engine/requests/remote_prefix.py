@@ -16,6 +16,7 @@ from ..errors import BudgetError, LostCopyError, StorageError
 from ..telemetry.remote import count_remote_failure
 from ..tiers.remote import RemoteTier
 from ..tiers.remote.link import Patience
+from .handle import check_not_cancelled
 from .prefix_lookup import Chains, PageName, PrefixLookup
 
 logger = logging.getLogger(__name__)
@@ -28,8 +29,8 @@ class _Fetch:
     chains: Chains
     max_columns: int
     patience: Patience
-    wanted: set[PageName] = field(default_factory=set)  # What the store said that it has, and the prefix needs.
-    held: dict[PageName, KVPage] = field(default_factory=dict)  # The prefix's pages that are here, from any tier.
+    missing: set[PageName] = field(default_factory=set)  # What the store has listed for the prefix, but not delivered.
+    held: list[KVPage] = field(default_factory=list)  # The prefix's pages that are here, from any tier.
     fetched: set[KVPage] = field(default_factory=set)
 
 
@@ -70,13 +71,24 @@ class RemotePrefixes:
                 store.counters.count_total(remote_skipped_reads=1)
             store.counters.waited(0, self._remote.patience().seconds - fetch.patience.seconds)
             with store.locked():
-                for key, group in fetch.wanted - fetch.held.keys():
+                for key, group in fetch.missing:
                     store.losses.record(key, group, "cleared")
             yield fetch.fetched
         finally:
             with store.locked():
-                for page in sorted(fetch.held.values(), key=lambda page: -page.index):
-                    store.release(page)
+                self._release(fetch)
+
+    def _release(self, fetch: _Fetch) -> None:
+        for page in sorted(fetch.held, key=lambda page: -page.index):
+            self._store.release(page)
+        fetch.held.clear()
+
+    def _keep(self, fetch: _Fetch, page: KVPage) -> None:
+        """Go on holding a page, unless it is a checkpoint's. Admission reserves no room for those, so they give way."""
+        if page.group in self._store.layout.pieces:
+            self._store.release(page)
+        else:
+            fetch.held.append(page)
 
     def _fetch(self, fetch: _Fetch) -> None:
         store, remote = self._store, self._remote
@@ -91,12 +103,13 @@ class RemotePrefixes:
         listed = set(compress(lacking, found))
         # After a damaged value, a shorter prefix may need other pages, such as an earlier checkpoint.
         while listed and (needed := self._hold_local_pages(fetch, listed)):
-            fetch.wanted.update(needed)
+            fetch.missing.update(needed)
             if not (lost := self._bring(fetch, needed)):
                 break
             listed.remove(lost)
             # What damaged one value may have damaged the next, and this request computes those too.
-            self.uploads.distrust(needed.keys() - fetch.held.keys())
+            self.uploads.distrust(fetch.missing)
+        remote.reads.succeeded()
 
     def _hold_local_pages(self, fetch: _Fetch, listed: set[PageName]) -> dict[PageName, int]:
         """Keep the prefix's local pages from being evicted for the others. Returns those, with their block numbers."""
@@ -104,17 +117,19 @@ class RemotePrefixes:
         with store.locked():
             store.check_open()
             needed = self._lookup.needed(fetch.chains, fetch.max_columns, listed)
-            for name, index in needed.items():
-                if name not in fetch.held and (page := store.catalog.find(*name)):
-                    store.hold(page, index)
-                    fetch.held[name] = page
-        return {name: index for name, index in needed.items() if name in listed and name not in fetch.held}
+            self._release(fetch)
+            for name in list(needed):
+                if page := store.catalog.find(*name):
+                    store.hold(page, needed.pop(name))
+                    self._keep(fetch, page)
+        return {name: index for name, index in needed.items() if name in listed}
 
     def _bring(self, fetch: _Fetch, needed: dict[PageName, int]) -> PageName | None:
         """Fetch pages in order, up to the first that is lost. Returns that one."""
         store, remote = self._store, self._remote
         names, previous = {remote.allocate(group, key): (key, group) for key, group in needed}, None
         for batch in remote.fetch(list(names), fetch.patience):
+            check_not_cancelled()
             with store.locked():
                 store.check_open()
                 for address in batch:
@@ -125,7 +140,8 @@ class RemotePrefixes:
                         self._log.warning(None, "%s. Its tokens are computed again", error)
                         count_remote_failure(store.counters, "read")
                         return name
-                    fetch.held[name] = previous = page
+                    self._keep(fetch, previous := page)
+                    fetch.missing.remove(name)
                     fetch.fetched.add(page)
                     remote.release(address)
                     store.counters.count_total(remote_read_bytes=address.format.file_bytes)

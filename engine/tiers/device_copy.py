@@ -53,6 +53,11 @@ class DeviceCopier:
             target.copy_(source)
         return _Finished()
 
+    def copy_aside(self, pairs: Copies) -> None:
+        """Copy blocks that nothing is writing, for a background thread. No step waits for this."""
+        for target, source in pairs:
+            target.copy_(source)
+
     def compute_after(self, copy: Completion) -> Callable[[], float]:
         """Hold later computation back until a copy has ended. After ``drain``, the result gives the seconds."""
         began, late = time.perf_counter(), not copy.query()
@@ -72,7 +77,7 @@ class CudaCopier(DeviceCopier):
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._stream, self._aside = (torch.cuda.Stream(device) for _ in range(2))  # type: ignore[no-untyped-call]
 
     def selected(self) -> AbstractContextManager[object]:
         # Without this, leaving a stream's context or calling the runtime opens a CUDA context on the first card.
@@ -108,6 +113,10 @@ class CudaCopier(DeviceCopier):
             for target, source in pairs:
                 target.copy_(source, non_blocking=True)
         return _timed_event(self._stream)
+
+    def copy_aside(self, pairs: Copies) -> None:
+        with self.selected(), torch.cuda.stream(self._aside):
+            super().copy_aside(pairs)
 
     def compute_after(self, copy: Any) -> Callable[[], float]:
         """Only the device waits. The wait is the time from its reaching this point to the end of the copy."""

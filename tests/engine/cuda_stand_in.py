@@ -66,7 +66,8 @@ _LIBRARY.impl("_scaled_dot_product_efficient_attention", _efficient, "CPU")
 
 
 class FakeCuda:
-    """Sends engines down CUDA's path, with the model on the second card. Work on a stream is done at once.
+    """Sends engines down CUDA's path, with the model on the second card. Work on a stream is done at once,
+    but the waits that would order it on a GPU are checked.
 
     ``cards`` are those on which a context would have been opened, and ``host_waits`` counts synchronizations.
     """
@@ -75,7 +76,7 @@ class FakeCuda:
 
     def __init__(self, patch, pin_error=0):
         self.card, self.cards, self.host_waits, self.pinned, self._pin_error = 0, set(), 0, set(), pin_error
-        self.milliseconds = itertools.count()
+        self.milliseconds, self._compute = itertools.count(), self._stream(None)
         self.runtime = types.SimpleNamespace(
             cudaHostRegister=self._register,
             cudaHostUnregister=lambda address: (self.cards.add(self.card), self.pinned.remove(address)),
@@ -83,7 +84,7 @@ class FakeCuda:
         )
         functions = {
             "Stream": self._stream,
-            "current_stream": self._stream,
+            "current_stream": lambda device: self._compute,
             "Event": self._event,
             "device": self._selected,
             "stream": self._on_stream,
@@ -106,14 +107,27 @@ class FakeCuda:
         self.host_waits += 1
 
     def _stream(self, device):
-        return types.SimpleNamespace(
-            wait_stream=lambda other: None, wait_event=lambda event: None, synchronize=self._wait
-        )
+        stream = types.SimpleNamespace(follows_computation=False, events=[])
+        stream.wait_stream = lambda other: setattr(stream, "follows_computation", other is self._compute)
+        stream.wait_event = lambda event: setattr(event, "awaited", stream is self._compute)
+        stream.synchronize = lambda: (self._wait(), stream.events.clear())
+        return stream
 
     def _event(self, enable_timing=False):
-        event = types.SimpleNamespace(query=lambda: True, synchronize=self._wait)
-        event.record = lambda stream: enable_timing and setattr(event, "time", next(self.milliseconds))
-        event.elapsed_time = lambda later: later.time - event.time
+        event = types.SimpleNamespace(query=lambda: True, synchronize=self._wait, awaited=False)
+
+        def record(stream):
+            assert enable_timing
+            assert stream is self._compute or stream.follows_computation, "a copy can overtake the kernels before it"
+            stream.follows_computation, event.time = False, next(self.milliseconds)
+            self._compute.events += [event] * (stream is self._compute)
+
+        def elapsed_time(copy):
+            assert copy.awaited, "attention can read a buffer before its copy has ended"
+            assert not self._compute.events, "the step has ended before the device has"
+            return copy.time - event.time
+
+        event.record, event.elapsed_time = record, elapsed_time
         return event
 
     @contextlib.contextmanager

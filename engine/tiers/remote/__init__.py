@@ -70,7 +70,6 @@ class RemoteTier(TierBackend):
             self.reads.wait(call, patience)
             call = next(calls, call)
             yield batch
-        self.reads.succeeded()
 
     def _fetch(self, batch: Sequence[RemoteCopy]) -> None:
         values = self._store.get({address.name: address.format.file_bytes for address in batch})

@@ -1,5 +1,6 @@
 """A remote store on a Valkey or Redis server."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,9 @@ class ValkeyStore:
             except ValueError as error:
                 raise ConfigError(f"remote_password_file: {error}") from None
             options |= {"username": None, "password": None, "credential_provider": login}
+        for option in ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"):
+            if option in options and not os.access(options[option], os.R_OK):
+                raise ConfigError(f"cannot read {options[option]}: check {option} in remote_url")
         place = options.get("path") or f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
         self.name = f"the remote tier at {place}"
         timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), config.remote_timeout)
@@ -92,7 +96,8 @@ def _parse(url: str) -> dict[str, Any]:
     try:
         options: dict[str, Any] = redis.connection.parse_url(url)  # type: ignore[no-untyped-call]
         parts = urlsplit(url)
-        if parts.scheme == "unix" or (parts.hostname and "@" not in parts.path + parts.query + parts.fragment):
+        cut_short = parts.netloc and "@" in parts.path + parts.query + parts.fragment
+        if (parts.hostname or parts.scheme == "unix") and not cut_short:
             return options
     except ValueError:
         pass

@@ -40,6 +40,24 @@ def test_what_cannot_fit_is_refused_before_any_work_and_all_else_runs(limited, r
         assert endpoint.ask(route, text, tokens, stream)[:3] == (endpoint.stock_answer(text, room), len(text), room)
 
 
+@pytest.mark.parametrize("route", PATHS)
+def test_a_huge_prompt_is_refused_without_being_tokenized_whole(limited, route, monkeypatch):
+    (endpoint, limit), lengths = limited, []
+    kind = type(endpoint.tokenizer)
+    encode = kind._encode_plus
+    monkeypatch.setattr(
+        kind, "_encode_plus", lambda self, text, **more: lengths.append(len(text)) or encode(self, text, **more)
+    )
+    with pytest.raises(openai.BadRequestError, match=f"more than 48 tokens.*{limit}"):
+        endpoint.ask(route, "a" * 1_000_000)
+    assert lengths == [65536]
+
+
+@pytest.mark.parametrize("field", [{"logprobs": 0}, {"logit_bias": {"5": 100}}])
+def test_a_completion_refuses_what_it_would_ignore(limited, field):
+    assert limited[0].post(PATHS["completions"], body_for("completions", "a", **field)).status == 400
+
+
 def test_an_answer_that_was_shortened_to_fit_says_so(limited):
     assert limited[0].post(PATHS["chat"], body_for("chat", PROMPT)).json()["choices"][0]["finish_reason"] == "length"
 

@@ -79,6 +79,8 @@ def test_a_server_that_repeats_the_password(protocol, caplog):
         ("redis://", None, "write redis://HOST:PORT"),
         ("redis://:hunter2/x@127.0.0.1", None, "write redis://HOST:PORT"),
         ("redis://hunter2:1#x@127.0.0.1", None, "write redis://HOST:PORT"),
+        ("unix://:a/hunter2@/socket", None, "write redis://HOST:PORT"),
+        ("rediss://:hunter2@127.0.0.1?ssl_ca_certs=/no/ca.crt", None, "cannot read /no/ca.crt: check ssl_ca_certs"),
         ("redis://:hunter2@127.0.0.1?colour=red", None, "refuses: .*colour"),
         ("redis://:hunter2@127.0.0.1", "x", "drop one of them"),
         ("redis://127.0.0.1", "\n", "is empty"),

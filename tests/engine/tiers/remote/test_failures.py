@@ -10,9 +10,10 @@ import pytest
 
 from kvgauge.engine.blocks import uploads
 from kvgauge.engine.tiers import remote
+from kvgauge.engine.tiers.device_copy import DeviceCopier
 from kvgauge.engine.tiers.remote import link
 from kvgauge.engine.tiers.remote.valkey import ValkeyStore
-from tests.engine.support import engine_for, feed, tiny, tokens, with_cache
+from tests.engine.support import engine_for, feed, layout_of, tiny, tokens, with_cache
 from tests.support.processes import free_port, wait_for
 from tests.support.valkey import Valkey
 
@@ -106,6 +107,51 @@ def test_other_requests_run_while_one_waits_and_what_has_arrived_is_used(valkey,
         give_up.set()
         assert slow.result() == 12
         assert engine.report().misses.tokens["cleared"] == 28
+
+
+def test_a_slow_fetch_of_a_checkpoint_takes_no_room_from_a_running_request(valkey, monkeypatch):
+    model, waiting, go_on, get, calls = tiny("qwen3_next"), threading.Event(), threading.Event(), ValkeyStore.get, []
+    fill(valkey, model, tokens(25))
+    pieces = len(layout_of(model).pieces)
+
+    def last_piece_is_late(store, sizes):
+        calls.append(sizes)
+        if len(calls) == 6 + pieces:
+            waiting.set()
+            assert go_on.wait(60)
+        return get(store, sizes)
+
+    monkeypatch.setattr(remote, "_BATCH_BYTES", 0)
+    monkeypatch.setattr(ValkeyStore, "get", last_piece_is_late)
+    with (
+        engine_for(model, 7 + pieces, remote_url=valkey.url, remote_timeout=60) as engine,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        slow = pool.submit(feed, engine, model, tokens(25))
+        assert waiting.wait(60)
+        try:
+            assert feed(engine, model, tokens(4 * pieces - 1, seed=1)) == 0  # It needs all that is not reserved.
+        finally:
+            go_on.set()
+        assert slow.result() == 0
+
+
+def test_a_slot_that_changes_hands_during_an_upload_is_not_stored(valkey, monkeypatch):
+    model, copying, go_on, copy = tiny(), threading.Event(), threading.Event(), DeviceCopier.copy_aside
+
+    def late(copier, pairs):
+        copying.set()
+        assert go_on.wait(60)
+        copy(copier, pairs)
+
+    monkeypatch.setattr(DeviceCopier, "copy_aside", late)
+    with engine_for(model, 4, 20, remote_url=valkey.url) as engine:
+        feed(engine, model, tokens(9))
+        assert copying.wait(60)
+        feed(engine, model, tokens(15, seed=1))  # The first prompt's blocks go to the host, and keep their keys.
+        go_on.set()
+    with engine_for(model, 30, remote_url=valkey.url) as engine:
+        assert feed(engine, model, tokens(9)) == 8
 
 
 def test_the_queue_of_writes_is_bounded_and_no_request_waits_for_it(valkey, monkeypatch):
