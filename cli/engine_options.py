@@ -37,7 +37,7 @@ ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     },
     "remote_url": {"metavar": "URL", "help": "A Valkey or Redis that replicas share, such as redis://valkey:6379."},
     "remote_password_file": {"type": FILE, "help": "A file with that server's password."},
-    "remote_timeout": {"type": POSITIVE_DURATION, "default": "3s", "help": "A request's longest wait for that store."},
+    "remote_timeout": {"type": POSITIVE_DURATION, "default": 3.0, "help": "A request's longest wait for that store."},
     "lmcache_adapter": {"metavar": "JSON", "help": "An LMCache storage adapter to use as the remote tier instead."},
 }
 

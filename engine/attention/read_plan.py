@@ -19,7 +19,7 @@ STAGED_TOKENS = 1024  # What a buffer holds at least. On a CPU, that little stay
 _MAX_NUMBERS = 1 << 30  # CUDA's efficient kernel counts a run's numbers in 32 bits.
 
 
-class Reading(NamedTuple):
+class RowReading(NamedTuple):
     """What one row needs of one group: ``tokens`` of its ``pages``, for the queries at the positions ``new``."""
 
     pages: Sequence[KVPage | None]
@@ -46,7 +46,7 @@ class Lane(NamedTuple):
     """Neighbouring rows that attention computes together. They have the same ``reading``, but for its pages."""
 
     rows: range
-    reading: Reading
+    reading: RowReading
     segments: list[Segment]
 
 
@@ -63,7 +63,7 @@ class Planner:
             self._staged = max(self._staged, store.tiers.copier.staging_bytes // layout.block_bytes)
             self._longest = max(1, _MAX_NUMBERS * layout.dtype.itemsize // layout.block_bytes)
 
-    def lanes(self, readings: Sequence[Reading], alone: bool) -> list[Lane]:
+    def lanes(self, readings: Sequence[RowReading], alone: bool) -> list[Lane]:
         """Rows share a lane if their blocks are on the device and would be staged anyway, unless they go ``alone``."""
         stretches = [self._stretches(reading) for reading in readings]
 
@@ -89,7 +89,7 @@ class Planner:
         """Whether copying it would cost more than a call of its own."""
         return stretch[0].on_device and 4 * len(stretch) >= self._staged
 
-    def _stretches(self, reading: Reading) -> list[list[KVPage]]:
+    def _stretches(self, reading: RowReading) -> list[list[KVPage]]:
         """A row's pages, split wherever the next is not in the next slot. Whole blocks are sorted, if allowed."""
         tokens = reading.tokens
         pages = [page for index in self._layout.span(tokens.start, tokens.stop) if (page := reading.pages[index])]
@@ -98,7 +98,7 @@ class Planner:
             pages[whole] = sorted(pages[whole], key=_slowest_first)
         return list(_side_by_side(pages))
 
-    def _segments(self, reading: Reading, stretches: list[list[KVPage]]) -> Iterator[Segment]:
+    def _segments(self, reading: RowReading, stretches: list[list[KVPage]]) -> Iterator[Segment]:
         def in_place(stretch: list[KVPage]) -> bool:
             return self._is_long(stretch) or (len(stretches) == 1 and stretch[0].on_device)
 

@@ -12,7 +12,7 @@ from ..blocks.store import PageStore
 from ..errors import UnsupportedError
 from ..layout.kinds import Attention
 from .masks import Mask, make_mask, needs_mask
-from .read_plan import Lane, Planner, Reading
+from .read_plan import Lane, Planner, RowReading
 from .reader import SegmentReader
 from .softmax import RunningSoftmax, Scoring
 from .writer import TailWriter
@@ -62,12 +62,12 @@ class Step:
             self._reader = SegmentReader(self._store, segments)
         return self._reader
 
-    def _reading(self, row: BlockTable, start: int, group: int, in_order: bool) -> Reading:
+    def _reading(self, row: BlockTable, start: int, group: int, in_order: bool) -> RowReading:
         pages, kind, new = row.pages[group], self._layout.paged[group], range(start, row.length)
         # A lone new token on the device is read with the rest, which most often makes decoding a single call.
         with_new = len(new) == 1 and pages[-1] is not None and pages[-1].on_device
         seen = range(kind.first_visible(start), row.length if with_new else start)
-        return Reading(pages, seen, new, in_order or (bool(new) and needs_mask(new, seen, kind, self._visible)))
+        return RowReading(pages, seen, new, in_order or (bool(new) and needs_mask(new, seen, kind, self._visible)))
 
     def is_behind(self, layer: int) -> bool:
         """Whether this pass has yet to store KV as far as ``layer``."""

@@ -16,8 +16,11 @@ from tests.support.reports import full_report
 from tests.support.sidecar import SidecarProcess
 from tests.support.tools import KVGAUGE
 
-# Our engine preempts nothing, sends no KV events, has no peers, and here no GPU. A report with every field has these.
-NOT_FROM_THE_ENGINE = re.compile(r"kvcache_(gpu_|preemptions|duplicate|changed|tier_(stored|removed|block_lifetime))")
+# Our engine preempts nothing, sends no KV events, has no peers, and here no GPU or remote tier. A report with every
+# field has these.
+NOT_FROM_THE_ENGINE = re.compile(
+    r"kvcache_(gpu_|remote_|preemptions|duplicate|changed|tier_(stored|removed|block_lifetime))"
+)
 WHY_ABSENT = "misses/Why causes are absent"  # It is empty until the engine is killed.
 USAGE = {"kvcache_usage_ratio", "kvcache_tier_pinned_ratio"}
 # On a loaded machine a scrape or a report can be late. The moments that the tests look at are not among those.

@@ -21,7 +21,7 @@ def write_until_killed(model, config, ready, fatal_block):
     blocks, tensor_bytes = itertools.count(), disk_files.tensor_bytes
 
     def dying(block):
-        if sys._getframe(1).f_code.co_name == "write" and next(blocks) == fatal_block:
+        if sys._getframe(1).f_code.co_name == "parts" and next(blocks) == fatal_block:
             os.kill(os.getpid(), signal.SIGKILL)
         return tensor_bytes(block)
 
