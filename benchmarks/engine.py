@@ -95,9 +95,10 @@ def restart(bench):
             stock, warm = bench.child("first_token"), bench.child("first_token", "disk", folder)
             _drop_from_page_cache(folder)
             cold, remote = bench.child("first_token", "disk", folder), bench.child("first_token", "remote", valkey.url)
-            runs.append((stock, warm, cold, remote))
+            runs.append((stock, warm, cold, remote, bench.child("on_a_running_replica", valkey.url)))
     stock, *others = map(statistics.median, zip(*runs, strict=True))
-    for case, ours in zip(("files in the page cache", "cold disk", "Valkey on loopback"), others, strict=True):
+    cases = "files in the page cache", "cold disk", "Valkey on loopback", "Valkey, on a running replica"
+    for case, ours in zip(cases, others, strict=True):
         show(f"First token, {case}", f"{stock / ours:.1f}x", f"{ours:.3f} s; recomputing {stock:.2f} s")
 
 
@@ -120,6 +121,17 @@ def first_token(bench, tier=None, place=None):
         engine.generate(ids, max_new_tokens=1, do_sample=False)
         seconds = time.perf_counter() - began
         assert engine.report().prefix_cache.hit_tokens[tier] == bench.options.tokens
+        return seconds
+
+
+def on_a_running_replica(bench, url):
+    """In a new process: seconds to the first token, on an engine that has answered one short prompt."""
+    with bench.engine(2 * bench.blocks, remote_url=url) as engine:
+        engine.generate(bench.ids(NEW_TOKENS, seed=1), max_new_tokens=1, do_sample=False)
+        began = time.perf_counter()
+        engine.generate(bench.ids(bench.options.tokens + NEW_TOKENS), max_new_tokens=1, do_sample=False)
+        seconds = time.perf_counter() - began
+        assert engine.report().prefix_cache.hit_tokens["remote"] == bench.options.tokens
         return seconds
 
 
@@ -186,7 +198,8 @@ def main():
     bench = Bench(options)
     if options.child:
         name, *arguments = options.child
-        print(json.dumps({"first_token": first_token, "growth": growth}[name](bench, *arguments)))
+        children = {child.__name__: child for child in (first_token, on_a_running_replica, growth)}
+        print(json.dumps(children[name](bench, *arguments)))
         return
     print(
         f"{options.model}, float32, {options.tokens} tokens, on {bench.model.device} ({platform.machine()}, "
