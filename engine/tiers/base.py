@@ -2,12 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 import torch
 
 from ..layout.groups import Layout
 from .device_copy import Completion
+
+_MAX_READ_THREADS = 4
+_MIN_BYTES_PER_THREAD = 1 << 20  # Below this, handing a read to another thread costs more than it saves.
 
 # Where a page is within one tier, in that tier's own terms: a slot number, a file name and so on.
 Address = Any
@@ -96,3 +100,27 @@ class TierBackend(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Give back memory, threads and locks."""
+
+
+class ThreadedBackend(TierBackend):
+    """A tier that reads a page with several threads. Copying into new memory is often slower than the storage is."""
+
+    def __init__(self, budget: int, layout: Layout) -> None:
+        super().__init__(budget, layout)
+        self._readers = ThreadPoolExecutor(_MAX_READ_THREADS - 1, thread_name_prefix="kvgauge-read")
+
+    def read_page(self, address: Address, target: torch.Tensor) -> None:
+        blocks = list(enumerate(target))
+        useful = min(_MAX_READ_THREADS, torch.get_num_threads(), len(blocks), target.nbytes // _MIN_BYTES_PER_THREAD)
+        # Another thread's copy to a GPU would not be on the caller's stream.
+        threads = max(1, useful) if target.is_cpu else 1
+        others = [self._readers.submit(self.read, address, blocks[first::threads]) for first in range(1, threads)]
+        try:
+            self.read(address, blocks[::threads])
+        finally:
+            wait(others)
+        for other in others:
+            other.result()
+
+    def close(self) -> None:
+        self._readers.shutdown()

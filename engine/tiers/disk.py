@@ -4,26 +4,23 @@ import logging
 import os
 from collections import Counter, deque
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
 import torch
 
 from ..config import CacheConfig
 from ..layout.groups import Layout
-from .base import StoredPage, TierBackend
+from .base import StoredPage, ThreadedBackend
 from .disk_files import NAME, READ_FLAGS, FileFormat, file_name, formats_of, unlink
 from .disk_folder import LockedFolder
 from .disk_upgrade import upgrade
 
 logger = logging.getLogger(__name__)
 
-_MAX_READ_THREADS = 4
-_MIN_BYTES_PER_THREAD = 1 << 20  # Below this, handing a read to another thread costs more than it saves.
 _READ_AHEAD_STEP = 128 << 10  # Linux cuts a read-ahead request at the device's limit, which may be this low.
 
 
-class DiskTier(TierBackend):
+class DiskTier(ThreadedBackend):
     """A tier of files. An address is a file name: the layout's tag, the layer group and the key.
 
     A slot is the room for the largest file. The budget is kept in bytes, so smaller files can outnumber the slots.
@@ -37,7 +34,6 @@ class DiskTier(TierBackend):
         self._names: Counter[str] = Counter()
         self._foreign: deque[tuple[str, int]] = deque()  # Files of models with another layout, oldest first.
         self._foreign_bytes = 0
-        self._readers = ThreadPoolExecutor(_MAX_READ_THREADS - 1, thread_name_prefix="kvgauge-read")
         assert config.disk_path
         self._folder = LockedFolder(config.disk_path)
 
@@ -118,20 +114,6 @@ class DiskTier(TierBackend):
     def read(self, address: str, targets: Iterable[tuple[int, torch.Tensor]]) -> None:
         self._format(address).read(self._folder.path, address, targets)
 
-    def read_page(self, address: str, target: torch.Tensor) -> None:
-        """Several threads share the levels, because copying and checking take longer than a fast disk does."""
-        blocks = list(enumerate(target))
-        useful = min(_MAX_READ_THREADS, torch.get_num_threads(), len(blocks), target.nbytes // _MIN_BYTES_PER_THREAD)
-        # Another thread's copy to a GPU would not be on the caller's stream.
-        threads = max(1, useful) if target.is_cpu else 1
-        others = [self._readers.submit(self.read, address, blocks[first::threads]) for first in range(1, threads)]
-        try:
-            self.read(address, blocks[::threads])
-        finally:
-            wait(others)
-        for other in others:
-            other.result()
-
     def read_ahead(self, address: str) -> None:
         with suppress(AttributeError, OSError):  # macOS has no posix_fadvise.
             descriptor = os.open(self._folder.path / address, READ_FLAGS)
@@ -146,7 +128,7 @@ class DiskTier(TierBackend):
             os.utime(self._folder.path / address, ns=(nanoseconds, nanoseconds))
 
     def close(self) -> None:
-        self._readers.shutdown()
+        super().close()
         self._folder.close()
 
     def _unlink(self, name: str) -> None:

@@ -12,7 +12,7 @@ from ...config import CacheConfig
 from ...errors import LostCopyError
 from ...hashing import tensor_bytes
 from ...layout.groups import Layout
-from ..base import TierBackend
+from ..base import ThreadedBackend
 from ..device_copy import host_side, send
 from ..disk_files import FileFormat, file_name, formats_of
 from .link import Link, Patience, Store
@@ -29,7 +29,7 @@ class RemoteCopy:
     levels: list[memoryview] | None = None
 
 
-class RemoteTier(TierBackend):
+class RemoteTier(ThreadedBackend):
     """A value may vanish at any moment, so this tier has no slots: no page relies on it, and it makes room for none.
 
     Each call raises ``StorageError`` if the store fails, or keeps it waiting for longer than ``remote_timeout``.
@@ -92,6 +92,7 @@ class RemoteTier(TierBackend):
         self.writes.succeeded()
 
     def close(self) -> None:
+        super().close()
         self._closed.set()
         self.reads.start(self._store.close).wait(self._timeout)
 

@@ -223,7 +223,7 @@ def test_losing_the_only_copy_of_live_kv_is_a_clear_error(damage, tmp_path):
 
 @pytest.mark.parametrize("offset", [100, 700], ids=["the caller's share", "another thread's"])
 def test_a_page_that_several_threads_read_is_checked_whole(offset, monkeypatch, tmp_path):
-    monkeypatch.setattr("kvgauge.engine.tiers.disk._MIN_BYTES_PER_THREAD", 1)
+    monkeypatch.setattr("kvgauge.engine.tiers.base._MIN_BYTES_PER_THREAD", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     with engine_for(tiny(), 10, 0, 20, tmp_path) as engine:
         feed(engine, tiny(), tokens(21))
