@@ -70,13 +70,15 @@ class RemotePrefixes:
             except BudgetError:  # Other requests hold the room for now, and the rest is computed as room allows.
                 store.counters.count_total(remote_skipped_reads=1)
             store.counters.waited(0, self._remote.patience().seconds - fetch.patience.seconds)
-            with store.locked():
-                for key, group in fetch.missing:
-                    store.losses.record(key, group, "cleared")
+            if fetch.missing:  # Taking the lock can mean waiting for another request's forward pass.
+                with store.locked():
+                    for key, group in fetch.missing:
+                        store.losses.record(key, group, "cleared")
             yield fetch.fetched
         finally:
-            with store.locked():
-                self._release(fetch)
+            if fetch.held:
+                with store.locked():
+                    self._release(fetch)
 
     def _release(self, fetch: _Fetch) -> None:
         for page in sorted(fetch.held, key=lambda page: -page.index):
