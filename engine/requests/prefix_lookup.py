@@ -85,7 +85,7 @@ class PrefixLookup:
 
     def _places(self, tokens: int) -> list[tuple[int, int]]:
         """The block number and the group of each page that a sequence needs in order to go on from ``tokens``."""
-        layout, tokens = self._layout, max(0, tokens)
+        layout = self._layout
         return sorted((index, group) for group in range(len(layout.groups)) for index in layout.needed(group, tokens))
 
     def attach(

@@ -47,8 +47,8 @@ class ReportBuilder:
             report.prefix_cache = cache = PrefixCacheReport(backend=self.prefix_cache_backend)
             if self.reuses_prefixes:
                 cache.query_tokens, cache.evicted_tokens = totals["query_tokens"], totals["evicted_tokens"]
-                # Hits from prompt caches count as disk hits, even where there is no disk tier.
                 asked = [*tiers, "remote"] if self.has_remote_tier else tiers
+                # Hits from prompt caches count as disk hits, even where there is no disk tier.
                 hit_tiers = [tier for tier in TIERS if tier in asked or totals[f"hit_{tier}"]]
                 cache.hit_tokens = {tier: totals[f"hit_{tier}"] for tier in hit_tiers}
                 report.misses = miss_report(self.counters)

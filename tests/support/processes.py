@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import socket
 import subprocess
 import tempfile
@@ -92,6 +93,15 @@ class Process:
 
     def threads(self):
         return len(list(Path(f"/proc/{self.process.pid}/task").iterdir()))
+
+    @contextlib.contextmanager
+    def frozen(self):
+        """Inside the block it does not run, although its sockets stay open."""
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def stop(self):
         """Its exit status after SIGTERM."""

@@ -77,8 +77,7 @@ class ValkeyStore:
 
     def explain(self, error: Exception) -> str:
         text = str(error).rstrip(".") or type(error).__name__
-        if "with args beginning with" in text:  # A server repeats the start of a command that it does not know.
-            text = text.partition(", with args")[0]
+        text = text.partition(", with args beginning with")[0]  # A server repeats a command that it does not know.
         for password in self._login.passwords:
             text = text.replace(password, "***")
         if isinstance(error, redis.AuthenticationError):

@@ -1,8 +1,6 @@
 """Reports that wait in the kernel while a real sidecar is stopped."""
 
-import contextlib
 import json
-import signal
 import socket
 import time
 from urllib.parse import urlsplit
@@ -28,15 +26,6 @@ def post(connection, source, padding=0):
     connection.sendall(b"POST /api/v1/reports HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
 
 
-@contextlib.contextmanager
-def stopped(sidecar):
-    sidecar.process.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        sidecar.process.send_signal(signal.SIGCONT)
-
-
 def scrape_after(sidecar, reports):
     def scrape():
         found = sidecar.scrape()
@@ -53,7 +42,7 @@ def test_the_last_report_of_a_sender_that_died_during_a_pause_is_not_fresh(liste
     with SidecarProcess(f"--push.ttl={TTL}s", push=push) as sidecar, connect(sidecar) as known:
         post(known, "known")
         assert b" 204 " in known.recv(1000)
-        with stopped(sidecar):
+        with sidecar.frozen():
             sent = time.time()
             post(known, "known")
             known.close()
@@ -73,7 +62,7 @@ def test_the_last_report_of_a_sender_that_died_during_a_pause_is_not_fresh(liste
 
 def test_over_tcp_each_report_has_its_own_age():
     with SidecarProcess(f"--push.ttl={TTL}s") as sidecar, connect(sidecar) as hung, connect(sidecar) as recent:
-        with stopped(sidecar):
+        with sidecar.frozen():
             post(hung, "hung")
             time.sleep(PAUSE - 0.5)
             post(recent, "recent")
@@ -84,7 +73,7 @@ def test_over_tcp_each_report_has_its_own_age():
 
 def test_a_report_whose_end_arrives_only_after_the_pause_is_not_fresh():
     with SidecarProcess(f"--push.ttl={TTL}s") as sidecar:
-        with stopped(sidecar), connect(sidecar) as large:
+        with sidecar.frozen(), connect(sidecar) as large:
             large.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**20)
             post(large, "large", padding=200_000)
             large.close()

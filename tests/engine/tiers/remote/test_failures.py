@@ -1,10 +1,9 @@
 """A store that is down, slow, full or damaged costs only recomputation. ``feed`` checks each result."""
 
-import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import pytest
 
@@ -21,15 +20,6 @@ from tests.support.valkey import Valkey
 def fill(valkey, model, ids, **options):
     with engine_for(model, 400, remote_url=valkey.url, **options) as engine:
         feed(engine, model, ids)
-
-
-@contextmanager
-def frozen(valkey):
-    valkey.process.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        valkey.process.send_signal(signal.SIGCONT)
 
 
 def test_a_store_that_is_down_is_asked_once(monkeypatch, caplog):
@@ -63,7 +53,7 @@ def test_a_store_that_comes_back_is_used_again(quick_recovery, caplog):
 def test_a_frozen_store_costs_one_deadline(valkey, caplog):
     model = tiny()
     fill(valkey, model, tokens(21))
-    with frozen(valkey), engine_for(model, 30, remote_url=valkey.url, remote_timeout=0.2) as engine:
+    with valkey.frozen(), engine_for(model, 30, remote_url=valkey.url, remote_timeout=0.2) as engine:
         assert [feed(engine, model, tokens(21, seed)) for seed in (0, 1)] == [0, 0]
     assert (engine.report().remote.failed_reads, engine.report().remote.skipped_reads) == (1, 1)
     assert engine.report().residency.transfer_wait > 0
