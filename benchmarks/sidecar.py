@@ -221,13 +221,17 @@ def idle(seconds=30):
 
 
 def soak():
-    run = Soak().run(600)
-    memory, descriptors = run.growth()
+    run = Soak().run(30 * 60)
+    growth, churn = run.growth(), run.churn
+    memory, descriptors, threads = map(max, zip(*run.readings, strict=True))
     print(
         f"{run.pushes + run.visits:,} pushes, {run.visits:,} passing sources, {sum(run.scrapes):,} scrapes, "
-        f"{run.batches:,} event batches and {run.outages} upstream outages: none missed or mixed.\n"
-        f"From the second quarter to the last: {memory / 2**20:+.1f} MiB, {descriptors:+} descriptors. "
-        f"Peak: {max(run.readings)[0] / 2**20:.0f} MiB."
+        f"{run.status_pages:,} status pages, {run.batches:,} event batches and {run.outages} upstream outages: "
+        "none missed or mixed.\n"
+        f"Discovered engines: {churn['joins']:,} joined, {churn['departures']:,} left, {churn['restarts']:,} restarted "
+        f"and {churn['failures']:,} failed. After each of {churn['rounds']:,} rounds, every block count was exact.\n"
+        f"From the second quarter to the last: {growth.memory / 2**20:+.1f} MiB, {growth.descriptors:+} descriptors, "
+        f"{growth.threads:+} threads. Peaks: {memory / 2**20:.0f} MiB, {descriptors} descriptors, {threads} threads."
     )
 
 

@@ -1,20 +1,25 @@
-"""Pushes, scrapes, upstream fetches and KV events together against one sidecar, while sources come and go."""
+"""Pushes, scrapes, upstreams, discovery and KV events together against one sidecar, while sources come and go."""
 
 import contextlib
 import itertools
 import json
 import random
 import re
+import tempfile
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
 
 from kvgauge.reports import CacheLayerResidencyStats
 from tests.support.events import Publisher, batch, removed, stored, vllm_page
-from tests.support.sidecar import SidecarProcess
+from tests.support.fleet import FileSidecar
 from tests.support.upstream import FakeUpstream
 from tests.support.web import request
+from tests.system.churn import Churn
 
 WORKERS, LAYERS, CAPACITY = 8, 80, 4096
 _SAMPLE = re.compile(r'\nkvcache_(?:layer_)?(?:tier_bytes|demand_hits_total)\{source="(worker-\d)"[^}]*\} (\S+)')
@@ -27,16 +32,26 @@ def report(source, number):
     return {"source": source, "run": "soak", "sequence": number, "residency": stats | {"per_layer": rows}}
 
 
+class Resources(NamedTuple):
+    """What the sidecar holds. Its memory is resident bytes."""
+
+    memory: int
+    descriptors: int
+    threads: int
+
+
 @dataclass
 class Soak:
-    """Its counts, and the sidecar's (resident bytes, descriptors) once a second."""
+    """Its counts, and the sidecar's resources once a second."""
 
     pushes: int = 0
     visits: int = 0
     scrapes: list[int] = field(default_factory=lambda: [0, 0])
     batches: int = 0
     outages: int = 0
-    readings: list[tuple[int, int]] = field(default_factory=list)
+    status_pages: int = 0
+    churn: Counter[str] = field(default_factory=Counter)
+    readings: list[Resources] = field(default_factory=list)
 
     def run(self, seconds):
         self._done, self._accepted = threading.Event(), {}
@@ -46,15 +61,20 @@ class Soak:
             self._publisher = stack.enter_context(Publisher())
             flags = [f"--upstream=main={self._upstream.url}", f"--upstream=flaky={self._flaky.url}"]
             flags += [f"--events=main={self._publisher.endpoint}", "--push.ttl=5s", "--push.max-sources=32"]
-            self._sidecar = stack.enter_context(SidecarProcess(*flags))
+            flags += ["--discovery.interval=500ms", "--upstream.timeout=2s"]
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            self._sidecar = sidecar = stack.enter_context(FileSidecar(folder, flags=flags))
+            churn = stack.enter_context(Churn(sidecar))
+            self.churn = churn.changes
             self._publisher.wait_for_subscriber()
             self._sidecar.scrape()
             jobs = [self._push(), self._visit(), self._scrape(0), self._scrape(1), self._publish(), self._flap()]
+            jobs += [churn.rounds(), self._view()]
             with ThreadPoolExecutor(len(jobs)) as pool:
                 running = [pool.submit(self._repeat, job) for job in jobs]
                 deadline = time.monotonic() + seconds
                 while time.monotonic() < deadline and not self._done.wait(1):
-                    self.readings.append((self._sidecar.memory(), self._sidecar.descriptors()))
+                    self.readings.append(Resources(sidecar.memory(), sidecar.descriptors(), sidecar.threads()))
                 self._done.set()
                 for each in running:
                     each.result()
@@ -62,12 +82,12 @@ class Soak:
         return self
 
     def growth(self):
-        """From the second quarter of the run to the last: of the peak of memory, and of the fewest descriptors."""
+        """From the second quarter of the run to the last: of the most memory and threads, and the fewest descriptors."""
         quarter = len(self.readings) // 4
-        (early, few), (late, later) = (
+        early, late = (
             zip(*part, strict=True) for part in (self.readings[quarter : 2 * quarter], self.readings[-quarter:])
         )
-        return max(late) - max(early), min(later) - min(few)
+        return Resources(*(pick(b) - pick(a) for pick, a, b in zip((max, min, max), early, late, strict=True)))
 
     def _repeat(self, job):
         """A job yields how long to rest."""
@@ -108,6 +128,15 @@ class Soak:
             self.scrapes[scraper] += 1
             yield 0.3
 
+    def _view(self):
+        while True:
+            page = self._sidecar.get("/")
+            assert page.status == 200
+            assert "flaky" in page.text
+            assert page.text.rstrip().endswith("</html>")
+            self.status_pages += 1
+            yield 1
+
     def _publish(self):
         chance, cached = random.Random(0), []
         while True:
@@ -131,11 +160,11 @@ class Soak:
     def _check_totals(self):
         def caught_up():
             page = self._sidecar.scrape()
-            return page.value("kvgauge_event_batches_total") == self.batches and page
+            return page.value("kvgauge_event_batches_total", source="main") == self.batches and page
 
         page = self._sidecar.wait_until(caught_up)
         assert page.value("kvgauge_reports_accepted_total") == self.pushes + self.visits
-        assert page.value("kvgauge_event_gaps_total") == 0
+        assert page.value("kvgauge_event_gaps_total", source="main") == 0
         assert page.value("kvcache_tier_stored_blocks_total", source="main") == 256 * self.batches
         assert page.value("kvcache_tier_resident_ratio", source="main") == 1
         assert "level=ERROR" not in self._sidecar.log()
