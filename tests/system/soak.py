@@ -82,7 +82,7 @@ class Soak:
         return self
 
     def growth(self):
-        """From the second quarter of the run to the last: of the most memory and threads, and the fewest descriptors."""
+        """From the second quarter to the last: of the most memory and threads, and of the fewest descriptors."""
         quarter = len(self.readings) // 4
         early, late = (
             zip(*part, strict=True) for part in (self.readings[quarter : 2 * quarter], self.readings[-quarter:])
