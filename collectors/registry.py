@@ -83,9 +83,10 @@ def as_families(samples: Iterable[Sample | LayerSamples]) -> Iterator[Family]:
             labels = sample.identity.pairs | sample.labels.pairs
             if isinstance(sample, LayerSamples):
                 for layer, value in zip(sample.layers, sample.values, strict=True):
-                    family.add_sample(metric.name, labels | {"layer": layer}, value)
+                    if value is not None:
+                        family.add_sample(metric.name, labels | {"layer": layer}, value)
             else:
-                family.add_sample(metric.name + sample.suffix, labels, sample.value)
+                family.add_sample(metric.name + sample.suffix.decode(), labels, sample.value)
         yield family
 
 

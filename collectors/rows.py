@@ -41,7 +41,6 @@ class Row:
     metric: Metric
     labels: Labels
     key: str | None
-    whole_numbers: bool = False  # Set where the field's type is an integer, which lets layers be printed faster.
 
 
 def metric(name: str, help: str) -> Metric:

@@ -3,44 +3,66 @@
 This is written by hand because it is many times faster than prometheus-client. A property test checks that both agree.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+
+import msgspec
 
 from ..rows import Metric
 from .samples import LayerSamples, Sample
 
+_encode = msgspec.json.Encoder().encode
+
 
 def by_metric(samples: Iterable[Sample | LayerSamples]) -> dict[Metric, list[Sample | LayerSamples]]:
     """Group samples by family, as both formats require."""
-    families: dict[Metric, list[Sample | LayerSamples]] = {}
+    families: defaultdict[Metric, list[Sample | LayerSamples]] = defaultdict(list)
     for sample in samples:
-        families.setdefault(sample.metric, []).append(sample)
+        families[sample.metric].append(sample)
     return families
 
 
 def render(samples: Iterable[Sample | LayerSamples], openmetrics: bool) -> Iterator[bytes]:
-    """The page, a family at a time, so that a compressor never needs the whole of it in memory."""
+    """The page in small parts, so that neither it nor a whole family of layers is ever in memory."""
     for metric, members in by_metric(samples).items():
-        name = metric.name.encode()
-        family = name.removesuffix(b"_total") if openmetrics and metric.type == "counter" else name
-        lines = [b"# HELP %s %s\n# TYPE %s %s\n" % (family, metric.help.encode(), family, metric.type.encode())]
+        name, header = _header(metric, openmetrics)
+        lines = [header]
         for sample in members:
-            labels = sample.identity.text + sample.labels.text
-            if isinstance(sample, LayerSamples):
-                # For speed, one % fills in all the values, and one replace gives every line its start.
-                start = b'%s{%s,layer="' % (name, labels[1:])
-                template = _layer_template(sample.layers, "d" if sample.whole_numbers else "a")
-                lines.append((template % sample.values).replace(b"\0", start))
-            elif labels:
-                lines.append(b"%s%s{%s} %a\n" % (name, sample.suffix.encode(), labels[1:], sample.value))
-            else:
-                lines.append(b"%s %a\n" % (name, sample.value))
+            labels = (sample.identity.text + sample.labels.text)[1:]
+            if type(sample) is Sample:
+                if labels:
+                    lines.append(b"%s%s{%s} %a\n" % (name, sample.suffix, labels, sample.value))
+                else:
+                    lines.append(b"%s %a\n" % (name, sample.value))
+            elif type(sample) is LayerSamples:
+                lines.append(_layer_lines(b"\n%s{%s,layer=" % (name, labels), sample))
+                yield b"".join(lines)
+                lines = []
         yield b"".join(lines)
     if openmetrics:
         yield b"# EOF\n"
 
 
+@lru_cache(maxsize=512)
+def _header(metric: Metric, openmetrics: bool) -> tuple[bytes, bytes]:
+    """A metric's name, and the two lines that start its family."""
+    name = metric.name.encode()
+    family = name.removesuffix(b"_total") if openmetrics and metric.type == "counter" else name
+    return name, b"# HELP %s %s\n# TYPE %s %s\n" % (family, metric.help.encode(), family, metric.type.encode())
+
+
+def _layer_lines(start: bytes, sample: LayerSamples) -> bytes:
+    """Turn the JSON ``{"0":5,"1":7}`` into a line for each layer. That takes no Python step for each value."""
+    text = _encode(_column_type(sample.layers)(*sample.values))[1:-1].replace(b":", b"} ")
+    if b"n" in text:  # JSON writes infinity as null. A sum of seconds in the overflow row can reach it.
+        text = text.replace(b"null", b"+Inf")
+    return b"".join((start[1:], text.replace(b",", start), b"\n"))
+
+
 @lru_cache(maxsize=256)
-def _layer_template(layers: tuple[str, ...], conversion: str) -> bytes:
-    """A line for each layer, with a NUL where its start goes. ``%d`` takes a third less time than ``%a`` does."""
-    return "".join(f'\0{layer}"}} %{conversion}\n' for layer in layers).encode()
+def _column_type(layers: tuple[str, ...]) -> type[msgspec.Struct]:
+    """A struct with a field for each layer, whose JSON leaves out the layers that have no value."""
+    names = {f"layer_{layer}": layer for layer in layers}
+    fields = [(name, object, None) for name in names]
+    return msgspec.defstruct("Column", fields, rename=names, omit_defaults=True, gc=False)

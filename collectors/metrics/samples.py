@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
-from itertools import compress
+from itertools import groupby
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
 from ...reports.layers import LAYER_FIELDS, NO_STATS
-from ...reports.types import HistogramOf, Report
+from ...reports.types import Report
 from ..figures import buckets_of, find
 from ..rows import NO_LABELS, Labels, Metric
 from ..snapshot import Snapshot, Source
@@ -23,7 +23,7 @@ class Sample(Struct, gc=False):
     identity: Labels
     labels: Labels
     value: float
-    suffix: str = ""
+    suffix: bytes = b""
 
 
 class LayerSamples(Struct, gc=False):
@@ -33,14 +33,15 @@ class LayerSamples(Struct, gc=False):
     identity: Labels
     labels: Labels
     layers: tuple[str, ...]
-    values: tuple[float, ...]
-    whole_numbers: bool
+    values: tuple[float | None, ...]  # At least one is not None.
 
 
 Collector = Callable[[Snapshot], Iterable[Sample | LayerSamples]]
 
 _labels = lru_cache(maxsize=1024)(Labels)
 _LAYER_COLUMNS = [(row, LAYER_FIELDS.index(row.path[0])) for row in LAYER_ROWS]
+# Neighbouring rows mostly read the same part of a report, which is then looked up once for all of them.
+_ROWS_BY_PART = [(path, list(rows)) for path, rows in groupby(SOURCE_ROWS, lambda row: row.path[:-1])]
 
 
 def collect_sources(snapshot: Snapshot) -> Iterator[Sample]:
@@ -67,16 +68,20 @@ def collect_cache(snapshot: Snapshot) -> Iterator[Sample]:
     """Every field of every report, except those of layers and GPUs."""
     for source in snapshot.sources:
         report, identity = source.report, source.identity
-        for row in SOURCE_ROWS:
-            for key, value in find(report, row.path):
-                labels = _keyed(row.labels, row.key, key) if row.key else row.labels
-                if row.metric.type == "histogram":
-                    yield from _histogram(row.metric, identity, labels, value)
-                elif row.metric.type != "summary":
-                    yield Sample(row.metric, identity, labels, value)
-                elif value.count is not None and value.sum is not None:
-                    yield Sample(row.metric, identity, labels, value.count, "_count")
-                    yield Sample(row.metric, identity, labels, value.sum, "_sum")
+        for path, rows in _ROWS_BY_PART:
+            parts = find(report, path)
+            for row in rows if parts else ():
+                field = row.path[-1]
+                for key, part in parts:
+                    found = find(part, (field,)) if type(part) is dict else (("", getattr(part, field)),)
+                    for last_key, value in found:
+                        if value is None:
+                            continue
+                        labels = _keyed(row.labels, row.key, key or last_key) if row.key else row.labels
+                        if isinstance(value, Struct):
+                            yield from _distribution(row.metric, identity, labels, value)
+                        else:
+                            yield Sample(row.metric, identity, labels, value)
 
 
 def collect_layers(snapshot: Snapshot) -> Iterator[LayerSamples]:
@@ -93,11 +98,8 @@ def collect_layers(snapshot: Snapshot) -> Iterator[LayerSamples]:
         columns = list(zip(*map(astuple, rows.values()), strict=True))
         for row, column in _LAYER_COLUMNS:
             values = columns[column]
-            if None not in values:
-                yield LayerSamples(row.metric, source.identity, row.labels, layers, values, row.whole_numbers)
-            elif any(known := [value is not None for value in values]):
-                kept_layers, kept_values = tuple(compress(layers, known)), tuple(compress(values, known))
-                yield LayerSamples(row.metric, source.identity, row.labels, kept_layers, kept_values, row.whole_numbers)
+            if values[0] is not None or values.count(None) < len(values):
+                yield LayerSamples(row.metric, source.identity, row.labels, layers, values)
 
 
 def collect_gpus(snapshot: Snapshot) -> Iterator[Sample]:
@@ -122,12 +124,17 @@ def _bucket(labels: Labels, bound: float) -> Labels:
     return Labels(**labels.pairs, le=str(bound).replace("inf", "+Inf"))
 
 
-def _histogram(metric: Metric, identity: Labels, labels: Labels, histogram: HistogramOf[Any, Any]) -> Iterator[Sample]:
-    if histogram.sum is not None and (buckets := buckets_of(histogram)):
+def _distribution(metric: Metric, identity: Labels, labels: Labels, value: Any) -> Iterator[Sample]:
+    """The series of a summary or a histogram. One that is partial has none."""
+    if value.count is None or value.sum is None:
+        return
+    if metric.type == "histogram":
+        if not (buckets := buckets_of(value)):
+            return
         for bound, count in buckets:
-            yield Sample(metric, identity, _bucket(labels, bound), count, "_bucket")
-        yield Sample(metric, identity, labels, buckets[-1][1], "_count")
-        yield Sample(metric, identity, labels, histogram.sum, "_sum")
+            yield Sample(metric, identity, _bucket(labels, bound), count, b"_bucket")
+    yield Sample(metric, identity, labels, value.count, b"_count")
+    yield Sample(metric, identity, labels, value.sum, b"_sum")
 
 
 COLLECTORS: dict[str, Collector] = {

@@ -6,10 +6,7 @@ The metrics page, the metrics reference, and the check that dashboards name only
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-from msgspec.structs import fields
-
 from ...reports.layers import LAYER_FIELDS, RESIDENCY_TIERS
-from ...reports.types import CacheLayerResidencyStats, Count
 from ..rows import Metric, Row, labelled_rows, metric, residency_rows, row, summary_row
 from ..signals import SIGNALS
 
@@ -88,13 +85,12 @@ GPU_ROWS = tuple(each for signal in SIGNALS.values() if not signal.per_source fo
 
 def _layer_rows() -> Iterator[Row]:
     """A second row for each field that layers have too. Its path starts at a layer's stats."""
-    counts = {field.name for field in fields(CacheLayerResidencyStats) if field.type == Count | None}
     metrics: dict[Metric, Metric] = {}
     for total in SOURCE_ROWS:
         if total.path[0] == "residency" and (field := total.path[1]) in LAYER_FIELDS:
             name = total.metric.name.replace("kvcache_", "kvcache_layer_", 1)
             family = metrics.setdefault(total.metric, metric(name, f"By layer. {total.metric.help}"))
-            yield Row((field,), family, total.labels, "layer", whole_numbers=field in counts)
+            yield Row((field,), family, total.labels, "layer")
 
 
 LAYER_ROWS = tuple(_layer_rows())

@@ -13,6 +13,8 @@ WRITE_TIMEOUT = 10.0
 # The shorter timeout that applies while other responses are waiting.
 CROWDED_WRITE_TIMEOUT = 0.5
 _PIECE = 256 * 1024
+# Each call of the compressor lets go of the interpreter, and may then wait for it. Much more would not fit a CPU's cache.
+_COMPRESSED_AT_ONCE = 96 * 1024
 
 
 class ResponseStreamer:
@@ -72,12 +74,24 @@ class ResponseStreamer:
 
 def _pieces(parts: Iterable[bytes], gzip: bool) -> Generator[tuple[bytes, bool], None, None]:
     """Each piece of the body, with whether it is the last."""
-    compressor = isal_zlib.compressobj(1, wbits=31) if gzip else None
+    if gzip:
+        parts = _compressed(part for part, _ in _joined(parts, _COMPRESSED_AT_ONCE))
+    return _joined(parts, _PIECE)
+
+
+def _joined(parts: Iterable[bytes], least: int) -> Generator[tuple[bytes, bool], None, None]:
+    """The parts, joined until they have ``least`` bytes, each with whether it is the last."""
     held, size = [], 0
     for part in parts:
-        held.append(compressor.compress(part) if compressor else part)
-        size += len(held[-1])
-        if size >= _PIECE:
+        held.append(part)
+        size += len(part)
+        if size >= least:
             yield b"".join(held), False
             held, size = [], 0
-    yield b"".join(held) + (compressor.flush() if compressor else b""), True
+    yield b"".join(held), True
+
+
+def _compressed(parts: Iterable[bytes]) -> Iterator[bytes]:
+    compressor = isal_zlib.compressobj(1, wbits=31)
+    yield from map(compressor.compress, parts)
+    yield compressor.flush()

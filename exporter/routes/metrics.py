@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Container, Iterator, Mapping
 from functools import cache
 from importlib.metadata import version
 
@@ -41,16 +41,26 @@ class MetricsRoute:
         response = web.StreamResponse(headers={"Content-Type": content_type, "Vary": "Accept, Accept-Encoding"})
         if accepts_gzip(request.headers.get("Accept-Encoding", "")):
             response.headers["Content-Encoding"] = "gzip"
-        waiters = list(self._scrape_waiters)
+        names = set(request.query.getall("name[]", ()))
+        waiters = [] if names else list(self._scrape_waiters)  # A part of the page is not a job's last scrape.
         snapshot = await self._snapshot(_scrape_timeout(request))
 
         def body() -> Iterator[bytes]:
-            yield from render(run_collectors(self._collectors, snapshot), content_type == OPENMETRICS)
+            samples = run_collectors(self._collectors, snapshot)
+            if names:
+                samples = [sample for sample in samples if _is_named(sample, names)]
+            yield from render(samples, content_type == OPENMETRICS)
 
         if await self._streamer.send(request, response, body()):
             for waiter in waiters:
                 waiter.set()
         return response
+
+
+def _is_named(sample: Sample | LayerSamples, names: Container[str]) -> bool:
+    """Whether ``names`` has the sample's own name, or that of its histogram or summary."""
+    name = sample.metric.name
+    return name in names or (isinstance(sample, Sample) and name + sample.suffix.decode() in names)
 
 
 def _scrape_timeout(request: web.Request) -> float | None:
@@ -82,11 +92,16 @@ def own_version() -> str:
     return version("kvgauge")
 
 
+@cache
+def _process_metric(name: str, kind: str, help: str) -> Metric:
+    return Metric(name, "counter" if kind == "counter" else "gauge", help)
+
+
 def collect_process(_: Snapshot) -> Iterator[Sample]:
     from prometheus_client import PROCESS_COLLECTOR  # Imported at the first scrape, to keep start-up short.
 
     yield Sample(BUILD_INFO, NO_LABELS, Labels(version=own_version()), 1)
     for family in PROCESS_COLLECTOR.collect():
         for sample in family.samples:
-            metric = Metric(sample.name, "counter" if family.type == "counter" else "gauge", family.documentation)
+            metric = _process_metric(sample.name, family.type, family.documentation)
             yield Sample(metric, NO_LABELS, NO_LABELS, sample.value)

@@ -55,3 +55,10 @@ def test_a_card_has_one_series_from_the_exporter_or_else_the_newest_report():
     snapshot = Snapshot([pushed(2, 20), pushed(1, 10)], own_gpus={"b": GpuReport(memory_used_bytes=99)})
     found = [(sample.identity.pairs | sample.labels.pairs, sample.value) for sample in collect_gpus(snapshot)]
     assert found == [({"uuid": "a"}, 20), ({"uuid": "b"}, 99)]
+
+
+def test_seconds_that_add_up_to_infinity_in_the_overflow_row_stay_a_number():
+    rows = [{"global_layer": layer, "stats": {"transfer_wait": 1.7e308}} for layer in range(130)]
+    report = decode(json.dumps({"source": "w", "residency": {"per_layer": rows}}).encode()).report
+    page = b"".join(render(COLLECTORS["layers"](Snapshot([Source(report)])), False))
+    assert page.endswith(b'layer="overflow"} +Inf\n')

@@ -3,6 +3,7 @@
 import gzip
 import re
 from pathlib import Path
+from urllib.parse import urlencode
 
 import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
@@ -106,3 +107,20 @@ def test_a_collector_that_fails_halfway_gives_nothing_and_the_others_go_on():
     )
     assert page.by("collector", "kvgauge_scrape_collector_success") == {"broken": 0, "cache": 1}
     assert (page.value("kvcache_usage_ratio"), page.value("kvcache_source_up")) == (0.5, None)
+
+
+@pytest.mark.parametrize("accept", ["text/plain", PROMETHEUS_3])
+@pytest.mark.parametrize(
+    ("asked", "names"),
+    [
+        (["kvcache_usage_ratio", "kvcache_layer_tier_bytes"], {"kvcache_usage_ratio", "kvcache_layer_tier_bytes"}),
+        (["kvcache_queue_seconds"], {"kvcache_queue_seconds_count", "kvcache_queue_seconds_sum"}),
+        (["kvcache_queue_seconds_sum", "kvgauge_build_info"], {"kvcache_queue_seconds_sum", "kvgauge_build_info"}),
+        (["kvcache_usage", "no_such_metric"], set()),
+    ],
+)
+def test_name_in_the_query_keeps_only_those_metrics_whole(sidecar, accept, asked, names):
+    answer = sidecar.get("/metrics?" + urlencode([("name[]", name) for name in asked]), Accept=accept)
+    assert Scrape(answer.text).samples == [each for each in sidecar.scrape().samples if each.name in names]
+    assert {each.name for each in Scrape(answer.text).samples} == names
+    assert answer.text.endswith("# EOF\n") == (accept == PROMETHEUS_3)
