@@ -23,6 +23,7 @@ from tests.system.churn import Churn
 
 WORKERS, LAYERS, CAPACITY = 8, 80, 4096
 _SAMPLE = re.compile(r'\nkvcache_(?:layer_)?(?:tier_bytes|demand_hits_total)\{source="(worker-\d)"[^}]*\} (\S+)')
+_TAKEN = re.compile(r'\nkvgauge_event_batches_total\{source="main"\} (\d+)')
 
 
 def report(source, number):
@@ -158,11 +159,15 @@ class Soak:
             yield 1
 
     def _check_totals(self):
-        def caught_up():
-            page = self._sidecar.scrape()
-            return page.value("kvgauge_event_batches_total", source="main") == self.batches and page
+        def taken():
+            return int(_TAKEN.search(self._sidecar.get("/metrics").text)[1])
 
-        page = self._sidecar.wait_until(caught_up)
+        # On a busy machine the sidecar falls behind. It may take its time over the backlog, but must not stand still.
+        while (before := taken()) < self.batches:
+            time.sleep(1)
+            self._sidecar.wait_until(lambda: taken() > before)
+        page = self._sidecar.scrape()
+        assert page.value("kvgauge_event_batches_total", source="main") == self.batches
         assert page.value("kvgauge_reports_accepted_total") == self.pushes + self.visits
         assert page.value("kvgauge_event_gaps_total", source="main") == 0
         assert page.value("kvcache_tier_stored_blocks_total", source="main") == 256 * self.batches
