@@ -243,7 +243,8 @@ class Subscriber:
                     rebuild, run = False, replica.run
                     if message.sequence + 1 == run.next_sequence and message.time != run.last_batch_time:
                         self._restart()
-                        return True
+                        # If this catching up began that run, the replies contradict themselves, and would again.
+                        return run not in touched
                     if run.next_sequence is None:
                         run.catching_up = True
                         touched.add(run)

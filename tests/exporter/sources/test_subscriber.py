@@ -193,6 +193,16 @@ def test_a_backlog_on_many_sockets_takes_little_memory():
         assert sidecar.memory("VmHWM") - before < 16 * 2**20  # Of the 106 MiB that were sent.
 
 
+def test_a_replay_that_has_two_batches_of_one_number_is_not_asked_for_without_end():
+    with FakeUpstream(vllm_page()) as upstream, Publisher() as publisher:
+        publisher.history += [batch(0, stored(1), time=1), batch(0, stored(2), time=2)]
+        with following(upstream, publisher, replay=True) as sidecar:
+            sidecar.wait_until(lambda: "has restarted" in sidecar.log())
+            publisher.send(batch(0, stored(3, 4, 5), time=3))
+            sidecar.wait_until(lambda: sidecar.scrape().value(BLOCKS) == 3)
+            assert sidecar.log().count("has restarted") == 1
+
+
 def test_it_binds_for_an_engine_that_connects():
     endpoint = f"tcp://127.0.0.1:{free_port()}"
     with (
