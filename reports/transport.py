@@ -81,7 +81,7 @@ class Transport:
             return []
         try:
             answer = msgspec.json.decode(text, type=_Answer)
-        except (msgspec.DecodeError, ValueError):
+        except (msgspec.DecodeError, ValueError, RecursionError):
             raise RefusedError(status, "is that address kvgauge's push listener?") from None
         if status != http.client.OK:
             raise RefusedError(status, answer.error)

@@ -6,6 +6,7 @@ tests/cli/fleet_recording.py says how it was cut from the whole capture.
 import lzma
 from importlib.resources import files
 
+import click
 import msgspec
 
 FILE = "fleet.msgpack.xz"
@@ -20,4 +21,8 @@ class RecordedStep(msgspec.Struct, array_like=True):
 
 def load_recording() -> list[RecordedStep]:
     """Every step, in the order in which they happened. The first ones are each replica's fresh page."""
-    return msgspec.msgpack.decode(lzma.decompress((files(__package__) / FILE).read_bytes()), type=list[RecordedStep])
+    try:
+        packed = lzma.decompress((files(__package__) / FILE).read_bytes(), lzma.FORMAT_XZ)
+        return msgspec.msgpack.decode(packed, type=list[RecordedStep])
+    except (OSError, lzma.LZMAError, msgspec.DecodeError) as error:
+        raise click.ClickException(f"cannot read the demo's recording ({error}): install kvgauge again") from None

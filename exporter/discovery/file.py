@@ -90,7 +90,9 @@ def _load(text: str, is_json: bool) -> object:
         if is_json:
             return msgspec.json.decode(text)
         return yaml.load(text, _LabelLoader)
-    except (msgspec.DecodeError, RecursionError) as error:
+    except RecursionError:
+        raise ValueError(f"it is nested too deeply; {_SHAPE}") from None
+    except msgspec.DecodeError as error:
         raise ValueError(f"it is not whole, valid JSON ({error})") from None
     except yaml.MarkedYAMLError as error:
         line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""

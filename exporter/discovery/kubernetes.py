@@ -21,6 +21,7 @@ FIRST_RETRY_WAIT = 1.0
 MAX_RETRY_WAIT = 10.0
 PODS_IN_A_PAGE = 250
 _GONE = 410
+_UNKNOWN_FORM = "the API server's answer has an unknown form ({}); check its address, and any proxy in front of it"
 _STATUS_FIXES = {
     400: "check --discovery.kubernetes.selector",
     401: "check the service account's token, or the kubeconfig's user",
@@ -56,7 +57,10 @@ class PodDiscovery(Discovery):
                 async with contextlib.AsyncExitStack() as stack:
                     client = await asyncio.to_thread(_connect)
                     stack.push_async_callback(client.close)
-                    await self._follow(client)
+                    try:
+                        await self._follow(client)
+                    except ValueError as error:
+                        raise ValueError(_UNKNOWN_FORM.format(str(error)[:300])) from None
                 wait = FIRST_RETRY_WAIT
             except Exception as error:
                 wait = min(2 * wait, MAX_RETRY_WAIT) if self.problem else FIRST_RETRY_WAIT
@@ -117,7 +121,7 @@ def _connect() -> AsyncClient:
         return AsyncClient(_config())
     except (ConfigError, OSError) as error:
         cause = "one of its certificates or keys is unusable" if isinstance(error, ssl.SSLError) else str(error)
-    except (yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError, AssertionError):
+    except (yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError, AssertionError, RecursionError):
         cause = "the kubeconfig is malformed or incomplete"  # The error itself may quote a credential.
     raise ValueError(
         f"there is no usable Kubernetes configuration ({cause}); "

@@ -49,12 +49,14 @@ def _read(path: Path) -> tuple[Path, list[dict[str, Any]]]:
     """The file, and the language model's config followed by those around it."""
     try:
         path = path / "config.json" if path.is_dir() else path
-        # Python's own parser, since transformers writes Infinity.
-        configs = [json.loads(read_text(path))]
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise ValueError(f"{path} is not a model's config.json: {error}") from None
+    text = read_text(path)
+    try:
+        configs = [json.loads(text)]  # Python's own parser, since transformers writes Infinity.
+    except (ValueError, RecursionError) as error:
+        cause = error if isinstance(error, json.JSONDecodeError) else "a number is too long, or the nesting too deep"
+        raise ValueError(f"{path} is not a model's config.json: {cause}") from None
     if not isinstance(configs[0], dict):
         raise ValueError(f"{path} is not a model's config.json: it must be one JSON object")
     while inner := next((each for name in _NESTED if isinstance(each := configs[0].get(name), dict) and each), None):

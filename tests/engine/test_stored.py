@@ -19,7 +19,6 @@ from kvgauge.engine import CacheConfig, CacheEngine, CacheError
 from kvgauge.engine.blocks.keys import chain, root_key
 from tests.engine.faults import FaultyDisk, block_files, flip
 from tests.engine.support import engine_for, feed, probe_each_model_once
-from tests.fuzz.engine_readers import TARGETS, FuzzTarget
 
 SAMPLES = Path(__file__).with_name("samples")
 PROMPT = torch.tensor([[3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8, 9, 7]])
@@ -170,12 +169,6 @@ def test_fuzzed_block_file_names(pick, at, text):
         path.replace(path.with_name(path.name[:at] + text + path.name[at + 1 :]))
         with engine_for(MODELS["full"], 8, 0, 20, folder) as engine:
             assert (feed(engine, MODELS["full"], PROMPT) == 12) == path.exists()
-
-
-@pytest.mark.parametrize("name", TARGETS)
-def test_the_fuzzing_harness_reaches_the_readers(name, tmp_path):
-    target = FuzzTarget(name, tmp_path)
-    assert [target(data) for data in (target.seed, target.seed[:-9])] == [3, 2 if name == "block" else 0]
 
 
 def load_and_check(folder):

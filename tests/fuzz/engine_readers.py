@@ -1,100 +1,133 @@
-"""Fuzzes the readers of block files and prompt caches, starting from the stored samples.
+"""Fuzzing targets for the engine's files and remote values, starting from the stored samples, and for its options.
 
-    pip install --target /tmp/atheris atheris
-    PYTHONPATH=/tmp/atheris python -m tests.fuzz.engine_readers block|manifest|shard -max_total_time=120
-
-Whatever a file holds, it is refused with the engine's own error, or it gives exactly the KV that was stored.
+Whatever a file holds, it is refused with the engine's own error, or it gives exactly the KV that was stored. No target
+connects to a store.
 """
 
 import json
 import shutil
 import sys
-import tempfile
-from contextlib import closing, suppress
+from contextlib import chdir, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
+import transformers
 
-from kvgauge.engine import CacheConfig, CacheError
+from kvgauge.engine import CacheConfig, CacheError, ConfigError
 from kvgauge.engine.blocks.keys import chain, root_key
-from kvgauge.engine.layout.groups import Layout
-from kvgauge.engine.layout.kinds import FullAttention, KVShape, LayerSpec
+from kvgauge.engine.config import LMCACHE_EXAMPLE
 from kvgauge.engine.prompt_cache import LoadedPromptCaches
 from kvgauge.engine.telemetry.counters import Counters
 from kvgauge.engine.tiers.disk import DiskTier
-from kvgauge.engine.tiers.disk_files import file_name
+from kvgauge.engine.tiers.disk_files import formats_of
+from kvgauge.engine.tiers.remote import _open_store
+from tests.engine.support import layout_of
+from tests.support.tools import ROOT, missing
 
-SAMPLE = Path(__file__).parents[1] / "engine/samples/full"
-MANIFEST = json.loads((SAMPLE / "prompt-cache-v1/manifest.json").read_text())
-LAYOUT = Layout((LayerSpec(FullAttention(KVShape(1, 4, 4))),) * 2, torch.float32, block_tokens=4)
-KEYS = chain(root_key(MANIFEST["model"]), MANIFEST["tokens"], LAYOUT.block_tokens)
+_SAMPLES = ROOT / "tests/engine/samples"
 
 
-def read_blocks(folder):
-    config = CacheConfig(disk_path=folder / "disk-v1", disk_budget="1MiB")
-    with closing(DiskTier(config, config.disk_budget, LAYOUT)) as disk:
-        for key in KEYS:
-            page = torch.empty(LAYOUT.depth, *LAYOUT.block_shape)
+def _layout(sample):
+    return layout_of(transformers.AutoModelForCausalLM.from_pretrained(_SAMPLES / sample / "model"))
+
+
+def _read_blocks(folder, layout):
+    config = CacheConfig(disk_path=folder, disk_budget="1MiB")
+    with closing(DiskTier(config, config.disk_budget, layout)) as disk:
+        for stored in disk.restore():
+            page = torch.zeros(layout.depth, *layout.block_shape)
             with suppress(CacheError):
-                disk.read_page(file_name(LAYOUT.tag, 0, key), page)
-                yield key, page
-        assert len(disk.restore()) >= len(KEYS) - 1
+                disk.read_page(stored.address, page)
+                yield stored.address, page
 
 
-def read_prompt_cache(folder):
-    library = LoadedPromptCaches(LAYOUT, Counters(LAYOUT))
+def _read_prompt_cache(fingerprint, folder, layout):
+    library = LoadedPromptCaches(layout, Counters(layout))
     with suppress(CacheError):
-        tokens = library.load(folder / "prompt-cache-v1", MANIFEST["model"], "")
-        for key in chain(root_key(MANIFEST["model"]), tokens, LAYOUT.block_tokens):
-            if library.has(key, 0):
-                page = torch.empty(LAYOUT.depth, *LAYOUT.block_shape)
-                library.read(key, 0, page)
-                yield key, page
+        for key in chain(root_key(fingerprint), library.load(folder, fingerprint, ""), layout.block_tokens):
+            for group in range(len(layout.groups)):
+                if library.has(key, group):
+                    library.read(key, group, page := torch.zeros(layout.depth, *layout.block_shape))
+                    yield (key, group), page
 
+
+@contextmanager
+def _stored_file(stored, pattern, folder):
+    """The bytes take the place of one file in a copy of the sample. They count as taken if no page is lost."""
+    original, layout, read_pages = _SAMPLES / stored, _layout(Path(stored).parent), _read_blocks
+    if (manifest := original / "manifest.json").exists():
+        read_pages = partial(_read_prompt_cache, json.loads(manifest.read_text())["model"])
+    file = min(original.glob(pattern))
+
+    def pages_with(data):
+        shutil.rmtree(copy := folder / "copy", ignore_errors=True)
+        shutil.copytree(original, copy)
+        (copy / file.relative_to(original)).write_bytes(data)
+        return dict(read_pages(copy, layout))
+
+    def read(data):
+        pages = pages_with(data)
+        assert all(page.numpy().tobytes() == intact[key].numpy().tobytes() for key, page in pages.items())
+        return len(pages) == len(intact)
+
+    intact = pages_with(file.read_bytes())
+    yield read, [file.read_bytes()]
+
+
+@contextmanager
+def _remote_values(_folder):
+    file, format = min(_SAMPLES.glob("hybrid/disk-v2/*/*-1-*.kv")), formats_of(_layout("hybrid"))[1]
+    seed = file.read_bytes()
+
+    def read(data):
+        taken = format.levels_in(file.name, data) is not None
+        assert taken == (data == seed)
+        return taken
+
+    yield read, [seed]
+
+
+@contextmanager
+def _store_option(option, seeds, folder):
+    def read(data):
+        try:  # Python decodes a command's arguments in this way.
+            store = _open_store(CacheConfig(**{option: data.decode(errors="surrogateescape")}))
+        except ConfigError:
+            return False
+        store.close()
+        return True
+
+    with chdir(folder):
+        yield read, seeds
+
+
+@contextmanager
+def _lmcache_adapters(folder):
+    if not (lmcache := ROOT / ".tools/lmcache").is_dir():
+        missing("LMCache is not installed: .ci/install-tools installs it")
+    seeds = [LMCACHE_EXAMPLE.encode(), b'{"type": "resp", "host": "127.0.0.1", "port": 1, "password": "secret"}']
+    with mock.patch.object(sys, "path", [*sys.path, str(lmcache)]):
+        with _store_option("lmcache_adapter", seeds, folder) as target:
+            yield target
+
+
+_URLS = [
+    b"redis://me:secret@127.0.0.1:1/2?socket_timeout=1.5&protocol=3&client_name=a&health_check_interval=5",
+    b"rediss://[::1]:1?ssl_cert_reqs=none&ssl_check_hostname=false&max_connections=4&retry_on_timeout=true",
+    b"unix:///none/valkey.sock?db=1&encoding=utf-8",
+]
 
 TARGETS = {
-    "block": ("disk-v1/*/*.kv", read_blocks),
-    "manifest": ("prompt-cache-v1/manifest.json", read_prompt_cache),
-    "shard": ("prompt-cache-v1/shard-*", read_prompt_cache),
+    "block": partial(_stored_file, "full/disk-v1", "*/*.kv"),
+    "block-to-convert": partial(_stored_file, "deep/disk-v1", "*/*.kv"),
+    "checkpoint": partial(_stored_file, "hybrid/disk-v2", "*/*-1-*.kv"),
+    "manifest": partial(_stored_file, "full/prompt-cache-v1", "manifest.json"),
+    "manifest-2": partial(_stored_file, "hybrid/prompt-cache-v2", "manifest.json"),
+    "shard": partial(_stored_file, "full/prompt-cache-v1", "shard-*"),
+    "shard-2": partial(_stored_file, "hybrid/prompt-cache-v2", "shard-*"),
+    "remote-value": _remote_values,
+    "remote-url": partial(_store_option, "remote_url", _URLS),
+    "lmcache-adapter": _lmcache_adapters,
 }
-
-
-class FuzzTarget:
-    """Puts bytes in the place of one file of a copy of the sample, and returns how many pages could be read."""
-
-    def __init__(self, name, folder):
-        pattern, self._read = TARGETS[name]
-        self._folder = Path(shutil.copytree(SAMPLE, folder / "sample"))
-        self._path = min(self._folder.glob(pattern))
-        self.seed, self._stored = self._path.read_bytes(), dict(self._read(self._folder))
-
-    def __call__(self, data):
-        self._path.write_bytes(data)
-        pages = dict(self._read(self._folder))
-        assert all(torch.equal(page, self._stored[key]) for key, page in pages.items())
-        return len(pages)
-
-
-def main():
-    import atheris
-
-    with tempfile.TemporaryDirectory() as scratch:
-        target, corpus = FuzzTarget(sys.argv[1], Path(scratch)), Path(scratch, "corpus")
-        corpus.mkdir()
-        (corpus / "seed").write_bytes(target.seed)
-        for reader in (
-            DiskTier.restore,
-            DiskTier.read,
-            DiskTier.read_page,
-            DiskTier._read_block,
-            LoadedPromptCaches.load,
-            LoadedPromptCaches.read,
-        ):
-            atheris.instrument_func(reader)
-        atheris.instrument_func(sys.modules[LoadedPromptCaches.__module__]._read_manifest)
-        atheris.Setup([sys.argv[0], "-timeout=10", *sys.argv[2:], str(corpus)], lambda data: target(data) and None)
-        atheris.Fuzz()
-
-
-if __name__ == "__main__":
-    main()

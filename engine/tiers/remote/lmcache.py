@@ -31,7 +31,7 @@ class LMCacheStore:
         try:
             self._settings = settings = json.loads(config.lmcache_adapter or "")
             kind = settings["type"]
-        except (ValueError, TypeError, KeyError):
+        except (ValueError, TypeError, KeyError, RecursionError):
             raise ConfigError(f"lmcache_adapter must be a JSON object with a type, such as {LMCACHE_EXAMPLE}") from None
         self.name = f"LMCache's {kind} adapter"
         try:

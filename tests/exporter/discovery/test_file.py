@@ -64,6 +64,7 @@ def test_every_form_of_the_file_gives_the_same_engines(tmp_path, name, text, enc
         ("a.json", '{"targets": ["a:1"]}', "not a list of target groups"),
         ("a.json", '[{"targets": ["a:1"], "label": {}}]', "unknown field `label`"),
         ("a.yml", "- targets: [a:1\n", "not whole, valid YAML"),
+        pytest.param("a.yml", "[" * 1000, "nested too deeply", id="deep"),
         ("a.yml", "- targets:\n", "nothing after targets"),
         ("a.yml", "- targets:\n  - 127.0.", "is not HOST:PORT"),
         ("a.yml", "- targets: ['http://me:secret@a:1/metrics']", "'a:1/metrics' is not HOST:PORT"),

@@ -227,6 +227,7 @@ def test_a_position_that_the_api_server_has_forgotten_is_no_failure(cluster, tmp
         (["selector=a=b"], None, "no usable Kubernetes configuration"),
         (["selector=a=b"], "users: [token: 'secret", "malformed or incomplete"),
         (["selector=a=b"], "", "malformed or incomplete"),
+        pytest.param(["selector=a=b"], "[" * 1000, "malformed or incomplete", id="deep"),
         (["selector= "], None, "such as app=vllm"),
         (["namespace=a"], None, "needs --discovery.kubernetes.selector"),
         (["selector=a=b", "namespace=a,b"], None, "repeat the flag"),
