@@ -35,7 +35,7 @@ lint: $(READY)
 
 # The peers are Pushgateway and Prometheus, which .ci/install-tools installs, and kvcache-simulator.
 bench: $(READY)
-	$(BIN)/python -m benchmarks.sidecar scrape start idle decoding
+	$(BIN)/python -m benchmarks.sidecar scrape status largest start idle decoding
 	$(BIN)/python -m benchmarks.upstreams
 	$(BIN)/python -m benchmarks.events
 	$(BIN)/python -m benchmarks.fleet

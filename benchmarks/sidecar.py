@@ -1,6 +1,6 @@
 """kvgauge serve beside Pushgateway and a plain prometheus-client exporter, on the same series, taking turns.
 
-python -m benchmarks.sidecar [scrape] [decoding] [start] [idle] [soak]
+python -m benchmarks.sidecar [scrape] [status] [largest] [decoding] [start] [idle] [soak]
 """
 
 import compileall
@@ -8,6 +8,8 @@ import contextlib
 import functools
 import gzip
 import http.client
+import itertools
+import json
 import random
 import statistics
 import subprocess
@@ -16,15 +18,20 @@ import tempfile
 import threading
 import time
 import timeit
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import get_args
 
 import msgspec
+from msgspec.structs import replace
 
 from benchmarks.support import main, table
 from kvgauge.collectors.metrics.render import render
 from kvgauge.collectors.metrics.samples import COLLECTORS
 from kvgauge.collectors.snapshot import Snapshot, Source
+from kvgauge.exporter.status.track import POINTS
 from kvgauge.reports import CacheLayerResidencyStats, Report, Reporter, decode, encode
+from kvgauge.reports.types import MissCause
 from tests.support.processes import Process, free_port, wait_for
 from tests.support.prometheus import Prometheus, job
 from tests.support.reports import full_report
@@ -38,9 +45,9 @@ ROUNDS = {8: 21, 80: 5}
 chance = random.Random(0)
 
 
-def fresh_report(source):
+def fresh_report(source, layers=LAYERS):
     """Every field, with new values of the sizes that real ones have."""
-    fields = full_report(source, LAYERS)
+    fields = full_report(source, layers)
     del fields["gpus"]
     for stats in (fields["residency"], *(row["stats"] for row in fields["residency"]["per_layer"])):
         for name in CacheLayerResidencyStats.__struct_fields__:
@@ -76,8 +83,8 @@ def prometheus_headers():
 class Ours(SidecarProcess):
     """``kvgauge serve``, as one of the compared servers."""
 
-    def __init__(self):
-        super().__init__("--push.ttl=10m")
+    def __init__(self, *flags, **options):
+        super().__init__("--push.ttl=10m", *flags, **options)
         self.port, self.push_port = (int(url.rpartition(":")[2]) for url in (self.web, self.push_url))
 
     def take(self, report, _):
@@ -159,6 +166,64 @@ def slowest_probe(ours, headers):
     return f"{max(probes):.0f} ms"
 
 
+def status(sources=400, refreshes=30):
+    """Refreshes of the status page, each after a new report from every source, once the history is full."""
+    # Only the width of a graph's points is changed, so that the graphs fill in a minute and a half.
+    start = "import kvgauge.exporter.status.track as t; t.POINT_SECONDS = 2; from kvgauge.cli import main; main()"
+    with Ours(f"--push.max-sources={sources}", program=[sys.executable, "-c", start]) as ours:
+        full_at, steps, costs, key = time.monotonic() + 2 * POINTS, itertools.count(), [], ""
+        while len(costs) < refreshes:
+            step = next(steps)
+            for number in range(sources):
+                ours.take(replica_report(number, step), None)
+            used = ours.cpu_seconds()
+            _, packed = timed(ours.port, "GET", f"/?refresh&open={key}", headers={"Accept-Encoding": "gzip"})
+            if time.monotonic() > full_at:
+                costs.append(ours.cpu_seconds() - used)
+            key, *_, graph = json.loads(body := gzip.decompress(packed))["rows"][0]
+    assert len(graph) == POINTS, "the graphs are not full"
+    took = 1000 * statistics.mean(costs)
+    print(
+        f"A refresh of {sources} sources, with one row open: {took:.0f} ms of CPU, {len(body) / 1024:.0f} KiB, "
+        f"and {len(packed) / 1024:.0f} KiB with gzip"
+    )
+
+
+def replica_report(number, step):
+    """What a busy vLLM with KV events gives, in the parts that a row shows."""
+    queries = 10**6 * step
+    hits = queries * 7 // 10 + chance.randrange(10**5) * bool(step)
+    fields = {
+        "source": f"inference/llama-70b-decode-5d8f7c9b6-{number:05}",
+        "model": "meta-llama/Llama-3.3-70B-Instruct",
+        "schedule": {"cache_usage": chance.random(), "waiting_seqs": chance.randrange(9), "preemptions": 0},
+        "prefix_cache": {"query_tokens": queries, "hit_tokens": {"device": hits}},
+        "misses": {"query_tokens": queries, "tokens": dict.fromkeys(get_args(MissCause)[1:], queries // 25)},
+    }
+    return msgspec.convert(fields, Report)
+
+
+def largest(sources=256, layers=128, seconds=30):
+    """The most that the default limits admit, with the longest model name, under two scrapers and the status page."""
+    with Ours() as ours, ThreadPoolExecutor() as pool:
+        reports = [replace(fresh_report(f"worker-{n}", layers), model="m" * 256) for n in range(sources)]
+        for report in reports:
+            ours.take(report, None)
+        deadline = time.monotonic() + seconds
+
+        def repeat(path, headers):
+            while time.monotonic() < deadline:
+                timed(ours.port, "GET", path, headers=headers)
+
+        clients = [("/metrics", {"Accept-Encoding": "gzip"}), ("/metrics", {}), ("/", {})]
+        running = [pool.submit(repeat, *each) for each in clients]
+        while time.monotonic() < deadline:
+            ours.take(chance.choice(reports), None)
+        for each in running:
+            each.result()
+        print(f"{sources} sources of {layers} layers: a peak of {ours.memory('VmHWM') / 2**20:.0f} MiB")
+
+
 def decoding():
     """Reports with each harmless difference, beside a clean one. They take turns, and the best time of each counts."""
     duration = {"secs": 1, "nanos": 500_000_000}
@@ -236,4 +301,4 @@ def soak():
 
 
 if __name__ == "__main__":
-    main(scrape, decoding, start, idle, soak)
+    main(scrape, status, largest, decoding, start, idle, soak)

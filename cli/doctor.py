@@ -99,10 +99,16 @@ def _describe(found: Diagnosis) -> str:
         if finding.fix:
             lines.append(_row("", finding.fix))
     for figure in found.misleading:
-        true = "unknown" if figure.true is None else f"{figure.true:.4g}"
-        lines.append(_row("misleading", f"{figure.metric} says {figure.shown:.4g}; the true value is {true}.", "red"))
+        true = "" if figure.true is None else f"; the true value is {figure.true:.4g}"
+        lines.append(_row("misleading", f"{figure.metric} says {figure.shown:.4g}{true}.", "red"))
         lines.append(_row("", figure.why))
-    return "\n".join(lines + [_row("warning", warning, "red") for warning in found.warnings])
+    lines += [_row("warning", warning, "red") for warning in found.warnings]
+    if found.next_step:
+        lines.append(_row("next step", found.next_step))
+    # Several signals often have one fix. A command is never wrapped, since it is there to be pasted.
+    for command in dict.fromkeys([*(c for each in found.signals.values() for c in each.commands), *found.commands]):
+        lines += [_row("fix", f"{command.label}:"), f"{'':15}{_plain(command.text)}"]
+    return "\n".join(lines)
 
 
 def describe_model(found: ModelMisses) -> str:

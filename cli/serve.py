@@ -114,6 +114,12 @@ _PEER = _named("endpoint", _peer)
     help="The metrics page of vLLM, SGLang or the like, read at each scrape. NAME becomes the source. Repeatable.",
 )
 @flag("--upstream.timeout", type=POSITIVE_DURATION, default="3s", help="How long an upstream may take over its page.")
+@flag(
+    "--upstream.interval",
+    type=POSITIVE_DURATION,
+    default="5s",
+    help="Read an upstream for the status page if no scrape has for this long.",
+)
 @flag("--upstream.max-size", type=POSITIVE_SIZE, default="16MiB", help="The largest page, also once decompressed.")
 @flag(
     "--upstream.token-file",

@@ -30,10 +30,7 @@ _UNSUPPORTED: tuple[Reason, None] = ("unsupported", None)
 
 # The signals that an upstream without a prefix cache cannot have.
 NEED_PREFIX_CACHE = ("prefix_hits", "forecast", "miss_causes")
-EVENTS_FIX = (
-    "It comes from KV events: give the upstream --kv-events-config with the endpoint tcp://127.0.0.1:5557, "
-    "and kvgauge serve --events.bind for it."
-)
+EVENTS_FIX = "It comes from KV events: give the upstream --kv-events-config, and kvgauge serve the same endpoints."
 
 
 class HitCount(NamedTuple):
@@ -155,9 +152,14 @@ class Reading:
             self.misleading.append(MisleadingFigure(metric, shown, true, why))
 
     def mislead_on_hits(self, metric: str, shown: float | None, why: str) -> None:
-        """The same for a gauge of the hit rate. The true ratio is known only once the hits have been judged."""
+        """The same for a gauge of the lifetime hit rate. The true one is known only once the hits have been judged."""
         if shown is not None:
             self.hit_rate_gauges.append((metric, shown, why))
+
+    def mislead_on_recent_hits(self, metric: str, shown: float | None, why: str) -> None:
+        """The same for a gauge of the latest hits. The lifetime ratio cannot correct it, so only its 0 is doubted."""
+        if shown == 0 and not any(count.ratio == 0 for count in self.hit_counts):
+            self.mislead(metric, shown, None, why)
 
     def report(self, source: str) -> Report:
         # Every attribute that is named like a part of the report is that part.

@@ -11,11 +11,18 @@ from .figures import FieldPath, find, split
 from .rows import Row
 
 
+class Command(Struct, frozen=True):
+    """Text to paste into a shell: a whole command, or whole flags. ``label`` says where it goes."""
+
+    label: str
+    text: str
+
+
 class Finding(Struct):
     """What one source shows for one signal.
 
     ``value`` is the signal's headline number, if it has one. ``text`` describes the signal, or says why it is absent.
-    ``details`` are further sentences, each shown on a line of its own.
+    ``details`` are further sentences, each shown on a line of its own. ``commands`` carry out what these say to do.
     """
 
     value: float | None
@@ -23,6 +30,7 @@ class Finding(Struct):
     reason: Reason | None = None
     fix: str | None = None
     details: list[str] = []
+    commands: list[Command] = []
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,6 +27,8 @@ class Advice(Struct, frozen=True):
     fixes: dict[str, str] = {}  # By signal.
     misleading: tuple[MisleadingFigure, ...] = ()
     warnings: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()  # The decoder's warnings, each about a value that is not in the report.
+    is_contested: bool = False  # Two senders take turns under the source's name.
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,7 @@ class PageHistory:
         fixes = {
             signal: fix for signal, (reason, fix) in reading.absent.items() if fix and (signal, reason) in final_reasons
         }
-        advice = Advice(fixes, tuple(reading.misleading), (*reading.warnings, *problems))
+        advice = Advice(fixes, tuple(reading.misleading), tuple(reading.warnings), tuple(problems))
         return Source(report, now, None, advice, tuple(signal for signal in SIGNALS if signal not in reading.elsewhere))
 
 

@@ -1,5 +1,8 @@
 """Words and number formats that doctor, the status page and the demo share."""
 
+import re
+from functools import lru_cache
+
 from ..common.units import format_size
 from ..reports.layers import RESIDENCY_TIERS
 from ..reports.types import Reason, Report
@@ -19,8 +22,16 @@ REASONS: dict[Reason, str] = {
 
 
 def percent(ratio: float) -> str:
-    """A ratio as a percentage. One that is merely small never reads as ``0%``."""
-    return "<0.1%" if 0 < ratio < 0.001 else f"{ratio * 100:.1f}".removesuffix(".0") + "%"
+    """A ratio as a percentage. Only 0 reads as ``0%``, and only 1 as ``100%``."""
+    if 0 < ratio < 0.001:
+        return "<0.1%"
+    return ">99.9%" if 0.999 < ratio < 1 else f"{ratio * 100:.1f}".removesuffix(".0") + "%"
+
+
+@lru_cache(maxsize=4096)
+def natural_order(name: str | None) -> tuple[str | int, ...]:
+    """A sort key under which rank 2 comes before rank 10."""
+    return tuple(int(part) if place % 2 else part for place, part in enumerate(re.split("([0-9]+)", name or "")))
 
 
 def tier_contents(report: Report, tier: str) -> str | None:

@@ -9,11 +9,15 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from ..collectors.diagnosis import FindCommands
 from ..collectors.metrics.samples import COLLECTORS
-from ..collectors.snapshot import Snapshot
+from ..collectors.snapshot import Snapshot, Source
+from ..collectors.wording import natural_order
 from ..common.nvml import GpuReader
 from ..reports import GpuReport
 from ..reports.types import Reason
+from .commands.pushes import PushCommands
+from .commands.sidecar import SidecarCommands
 from .http.addresses import address_of, bind, is_local, release
 from .http.auth import WebAuth
 from .http.listener import Listener
@@ -26,6 +30,7 @@ from .sources.single_flight import SingleFlight
 from .sources.targets import TargetSet
 
 NVML_WAIT = 0.6
+FIRST_READING_WAIT = 1.5
 # These look up host names, and read files and NVML. asyncio's default grows with the machine's cores.
 HELPER_THREADS = 10
 
@@ -60,7 +65,7 @@ class Sidecar:
             del collectors["layers"]
         if not settings.collector_nvml:
             del collectors["nvml"]
-        self._web = WebRoutes(self._snapshot, collectors, settings.web_telemetry_path)
+        self._web = WebRoutes(self, collectors, settings.web_telemetry_path)
 
         with contextlib.ExitStack() as bound:
             self._web_sockets = []
@@ -70,6 +75,7 @@ class Sidecar:
             self._push_socket = bind(settings.push_listen_address, "--push.listen-address")
             bound.callback(release, self._push_socket)
             self._bound = bound.pop_all()
+        self._push_commands = PushCommands(address_of(self._push_socket), settings.push_token_file)
 
     async def run(self) -> None:
         """Serve until SIGTERM or SIGINT."""
@@ -85,11 +91,14 @@ class Sidecar:
                 self._targets.running(),
                 Listener(web_app, self._auth.tls).serving(self._web_sockets),
                 Listener(self._push.application()).serving([self._push_socket]),
+                asyncio.TaskGroup() as tasks,
             ):
+                history = tasks.create_task(self._web.status.keep_history())
                 self._announce()
                 await stop.wait()
                 stop.clear()
                 await self._linger(stop)
+                history.cancel()
         log.info("stopped")
 
     def _announce(self) -> None:
@@ -113,11 +122,23 @@ class Sidecar:
         for wait in waits:
             wait.cancel()
 
-    async def _snapshot(self, scrape_timeout: float | None) -> Snapshot:
+    async def snapshot(self, scrape_timeout: float | None) -> Snapshot:
         gpus, upstreams = await asyncio.gather(self._own_gpus(), self._targets.sources(scrape_timeout))
+        return Snapshot(self._with_pushed(upstreams), gpus, self._targets.warnings())
+
+    def latest(self) -> list[Source]:
+        return self._with_pushed(self._targets.latest())
+
+    async def latest_snapshot(self) -> Snapshot:
+        gpus, _ = await asyncio.gather(self._own_gpus(), self._targets.read_for_the_first_time(FIRST_READING_WAIT))
+        return Snapshot(self.latest(), gpus, self._targets.warnings())
+
+    def commands(self) -> FindCommands:
+        return SidecarCommands(self._settings, self._push_commands, self._targets.discovered())
+
+    def _with_pushed(self, upstreams: list[Source]) -> list[Source]:
         sources = upstreams + self._store.sources()
-        sources.sort(key=lambda each: (each.report.source, each.report.dp_rank or ""))
-        return Snapshot(sources, gpus, self._targets.warnings())
+        return sorted(sources, key=lambda each: (natural_order(each.report.source), natural_order(each.report.dp_rank)))
 
     async def _own_gpus(self) -> dict[str, GpuReport] | Reason:
         if not self._settings.collector_nvml:

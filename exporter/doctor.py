@@ -13,6 +13,7 @@ from ..collectors.page import Page, PageError
 from ..collectors.sidecar_page import is_sidecar, read_sidecar_page
 from ..collectors.snapshot import Snapshot
 from ..collectors.upstream import PageHistory, detect, parse
+from .commands.upstreams import UpstreamCommands, UpstreamPlace
 from .routes.status import STATUS_API
 from .sources.clock import UpstreamClock
 from .sources.fetch import FetchedBody, FetchError, UpstreamClient, open_session, page_text, without_secrets
@@ -22,6 +23,8 @@ SOURCE = "engine"
 # TensorRT-LLM's path is tried first, because reading its /metrics would empty it for whoever else reads it. The
 # last is a NIM's.
 _PAGES = ("prometheus/metrics", "metrics", "v1/metrics")
+# The commands for a saved page have to assume where it came from.
+_USUAL_URL = URL("http://localhost:8000/metrics")
 _MAX_SIZE = 64 * 2**20
 
 
@@ -32,7 +35,7 @@ def diagnose_file(file: IO[bytes], name: str) -> Status:
         page = parse(text)
         if is_sidecar(page):
             return diagnose_all(read_sidecar_page(text))
-        return diagnose_all(Snapshot(PageHistory(SOURCE).sources(detect(page), {}, None)))
+        return diagnose_all(Snapshot(PageHistory(SOURCE).sources(detect(page), {}, None)), _commands(_USUAL_URL))
     except (FetchError, PageError) as error:
         raise ValueError(f"cannot read {name}: {error}") from None
 
@@ -55,7 +58,11 @@ async def diagnose_url(url: URL, timeout: float, token_file: Path | None, ca_fil
         sources = await Target(SOURCE, client, timeout, UpstreamClock()).sources(session)
     if sources[0].down:
         raise ValueError(sources[0].advice.warnings[0])
-    return diagnose_all(Snapshot(sources))
+    return diagnose_all(Snapshot(sources), _commands(client.url))
+
+
+def _commands(url: URL) -> UpstreamCommands:
+    return UpstreamCommands([UpstreamPlace(SOURCE, url)], standalone=True)
 
 
 async def _find_page(

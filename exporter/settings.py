@@ -14,6 +14,7 @@ class UpstreamSettings:
 
     upstream: Sequence[tuple[str, URL]]
     upstream_timeout: float
+    upstream_interval: float
     upstream_max_size: int
     upstream_token_file: Sequence[tuple[str, Path]]
     upstream_ca_file: Sequence[tuple[str, Path]]

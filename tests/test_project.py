@@ -45,7 +45,7 @@ LAYERS = {
         "sidecar_page upstream",
     ],
     "forecast": ["lru_stack model_size recent sampling traces", "changed_prefix curve evictions"],
-    "exporter": ["logs settings http discovery", "sources", "routes", "app doctor"],
+    "exporter": ["logs settings http discovery", "sources", "commands status", "routes", "app doctor"],
 }
 # Libraries that only some of the code may import, since each takes time or memory to load.
 ONLY_IN = {
@@ -54,7 +54,7 @@ ONLY_IN = {
     "lightkube": ("exporter/discovery/kubernetes.py",),
     "redis": ("engine/tiers/remote/valkey.py",),
     "lmcache": ("engine/tiers/remote/lmcache.py",),
-    "jinja2": ("exporter/routes/",),
+    "jinja2": ("exporter/status/",),
     **dict.fromkeys(("fastapi", "starlette", "uvicorn"), ("cli/serve_model/",)),
     "transformers": ("cli/", "engine/hf/", "engine/engine.py"),
     **dict.fromkeys(("torch", "safetensors", "xxhash", "numpy"), ("cli/", "engine/")),

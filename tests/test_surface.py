@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import inspect
 import json
+from unittest.mock import Mock
 
 import click
 import msgspec
@@ -51,7 +52,7 @@ def flags():
 
 
 def routes():
-    listeners = {"web": WebRoutes(None, {}, "/metrics"), "push": PushRoutes(PushedReports(1, 1), 1, (), None)}
+    listeners = {"web": WebRoutes(Mock(), {}, "/metrics"), "push": PushRoutes(PushedReports(1, 1), 1, (), None)}
     for name, listener in listeners.items():
         for route in listener.application().router.routes():
             if route.method not in ("HEAD", "*"):

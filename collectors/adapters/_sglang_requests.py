@@ -31,7 +31,8 @@ def read_scheduler(reading: Reading, page: Page) -> None:
         if modes := page.totals(PREFILLED, "mode"):
             hits = {mode.removesuffix("_hit"): tokens for mode, tokens in modes.items() if mode.endswith("_hit")}
             reading.count_hits(PREFILLED, sum(modes.values()), _by_tier(page, hits))
-    reading.mislead_on_hits("sglang:cache_hit_rate", page.value(HIT_RATE), "It covers the last prefill batch only.")
+    why = "It covers the last prefill batch only, and up to 0.5.19 each decode step sets it to 0."
+    reading.mislead_on_recent_hits("sglang:cache_hit_rate", page.value(HIT_RATE), why)
 
     timing = reading.timing
     timing.queue, timing.prefill_seconds = summary(page, QUEUE), page.narrow(stage="prefill_forward").sum(STAGE_SECONDS)

@@ -7,11 +7,8 @@ LOOKUPS, HITS = "lmcache_num_lookup_tokens_total", "lmcache_num_lookup_hits_tota
 HOST_BYTES, DISK_BYTES = "lmcache_local_cache_usage", "lmcache_local_storage_usage"
 MOVED = ("lmcache_num_remote_read_bytes_total", "lmcache_num_remote_write_bytes_total")
 FAILURES = ("lmcache_get_blocking_failed_count", "lmcache_put_failed_count")  # Running totals, typed as gauges.
-RATES = {
-    "lmcache_lookup_hit_rate": "It covers the last 10 s only, and reads 0 when idle.",
-    "lmcache_retrieve_hit_rate": "Only what a lookup found is retrieved, so it sits near 1; it reads 1 when idle.",
-}
-FAMILIES = (LOOKUPS, HITS, HOST_BYTES, DISK_BYTES, *MOVED, *FAILURES, *RATES)
+LOOKUP_RATE, RETRIEVE_RATE = "lmcache_lookup_hit_rate", "lmcache_retrieve_hit_rate"
+FAMILIES = (LOOKUPS, HITS, HOST_BYTES, DISK_BYTES, *MOVED, *FAILURES, LOOKUP_RATE, RETRIEVE_RATE)
 # Workers repeat one cache's tokens, while each has bytes and failures of its own. So each figure is read by worker.
 WORKERS = ("worker_id", "role")
 LABELS = LabelRoles(models=("served_model_name", "model_name"), parts=())
@@ -26,8 +23,10 @@ def read(page: Page) -> list[Reading]:
     reading.absent["prefix_hits"] = ("no_traffic", None)
     with reading.reading_of("prefix_hits", page):
         reading.count_hits(HITS, whole(_most(page, LOOKUPS)), {"unknown": whole(_most(page, HITS))})
-    for name, why in RATES.items():
-        reading.mislead_on_hits(name.replace("_", ":", 1), _most(page, name), why)
+    why = "It covers the last 10 s only, and reads 0 when idle."
+    reading.mislead_on_recent_hits("lmcache:lookup_hit_rate", _most(page, LOOKUP_RATE), why)
+    why = "It is no hit ratio: only what a lookup found is retrieved, so it sits near 1, and reads 1 when idle."
+    reading.mislead("lmcache:retrieve_hit_rate", _most(page, RETRIEVE_RATE), None, why)
 
     residency = reading.residency
     residency.current_host_bytes, residency.current_disk_bytes = _bytes(page, HOST_BYTES), _bytes(page, DISK_BYTES)

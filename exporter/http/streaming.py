@@ -13,7 +13,7 @@ WRITE_TIMEOUT = 10.0
 # The shorter timeout that applies while other responses are waiting.
 CROWDED_WRITE_TIMEOUT = 0.5
 _PIECE = 256 * 1024
-# Each call of the compressor lets go of the interpreter, and may then wait for it. Much more would not fit a CPU's cache.
+# After each call the compressor may wait for the interpreter, so calls are few. Much more would not fit a CPU's cache.
 _COMPRESSED_AT_ONCE = 96 * 1024
 
 

@@ -117,7 +117,7 @@ class PushRoutes:
                 else:
                     report, warnings = await asyncio.wrap_future(self._worker.submit(decode_report, body, format))
             self._check_owner(report.source)
-            self._store.put(report, arrived)
+            self._store.put(report, arrived, warnings)
         except ReportTooLargeError as error:
             raise RefusalError(413, "too_large", str(error)) from None
         except ReportError as error:

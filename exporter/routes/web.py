@@ -7,9 +7,9 @@ from aiohttp import web
 from ...collectors.metrics.samples import Collector
 from ...reports.transport import REPORTS_PATH
 from ..http.streaming import ResponseStreamer
-from .metrics import MetricsRoute, TakeSnapshot
+from .metrics import MetricsRoute
 from .push import json_response
-from .status import STATUS_API, StatusRoutes
+from .status import STATUS_API, Sources, StatusRoutes
 
 # These need no password or certificate: the kubelet has neither, and they reveal nothing.
 PROBES = ("/-/healthy", "/-/ready")
@@ -18,20 +18,20 @@ PROBES = ("/-/healthy", "/-/ready")
 class WebRoutes:
     """The web listener's routes: metrics, status page and probes. None of them changes anything."""
 
-    def __init__(self, snapshot: TakeSnapshot, collectors: Mapping[str, Collector], telemetry_path: str) -> None:
+    def __init__(self, sources: Sources, collectors: Mapping[str, Collector], telemetry_path: str) -> None:
         if not telemetry_path.startswith("/") or any(character in telemetry_path for character in "{}?# "):
             raise ValueError(f"--web.telemetry-path must be a plain path such as /metrics, not {telemetry_path!r}")
         if telemetry_path in ("/", STATUS_API, REPORTS_PATH, *PROBES):
             raise ValueError(f"--web.telemetry-path cannot be {telemetry_path}, which serves something else")
         streamer = ResponseStreamer()
         self._telemetry_path = telemetry_path
-        self._status = StatusRoutes(snapshot, streamer, telemetry_path)
-        self.metrics = MetricsRoute(snapshot, streamer, collectors)
+        self.status = StatusRoutes(sources, streamer, telemetry_path)
+        self.metrics = MetricsRoute(sources.snapshot, streamer, collectors)
 
     def application(self) -> web.Application:
         app = web.Application()
-        app.router.add_get("/", self._status.page)
-        app.router.add_get(STATUS_API, self._status.api)
+        app.router.add_get("/", self.status.page)
+        app.router.add_get(STATUS_API, self.status.api)
         app.router.add_get(self._telemetry_path, self.metrics.handle)
         for probe in PROBES:
             app.router.add_get(probe, _probe)

@@ -32,12 +32,10 @@ class DiscoveredTarget(Target):
         super().__init__(engine.source, client, settings.upstream_timeout, clock, self._feed)
         self.engine = engine
         self._interval = settings.discovery_interval
-        self._latest: list[Source] = []
-        self._latest_at = 0.0
 
     def latest(self) -> list[Source]:
         """Its sources as last read. There is none until the first attempt has ended."""
-        if self._latest and time.monotonic() - self._latest_at > INTERVALS_SERVED * self._interval + self._timeout:
+        if self._latest and self.idle_seconds > INTERVALS_SERVED * self._interval + self._timeout:
             return self._unread(_TOO_OLD)
         return self._latest
 
@@ -45,8 +43,8 @@ class DiscoveredTarget(Target):
         """Read from after ``delay`` until cancelled. ``phase``, from 0 to 1, is this engine's place in an interval."""
         await asyncio.sleep(delay)
         while True:
-            self._latest = await self._read(session)
-            self._latest_at = now = time.monotonic()
+            await self._read(session)
+            now = time.monotonic()
             due = now + self._interval - (now - phase * self._interval) % self._interval
             while (left := due - time.monotonic()) > 0:
                 await asyncio.sleep(min(left, PROMPTLY))

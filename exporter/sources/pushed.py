@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from ...collectors.snapshot import Advice, Source
@@ -14,6 +14,7 @@ _TWO_SENDERS = "Two senders take turns under this name, so its counters jump. Gi
 _EXPIRED_UNREAD = "a report of %r expired before it was read, after up to %.0fs: the sidecar was paused or overloaded"
 # The kernel times a report's arrival in ticks of up to 10 ms, so two close ones can seem to be in the wrong order.
 _DATING_ERROR = 0.05
+_WARNINGS_KEPT = 8
 
 log = logging.getLogger("kvgauge.push")
 
@@ -57,8 +58,11 @@ class PushedReports:
         self._keep_finals = False
         self._throttle = LogThrottle(log)
 
-    def put(self, report: Report, arrived: float | None = None) -> None:
-        """Store a report. If it waited to be read, ``arrived`` is when it came, and its age counts from then."""
+    def put(self, report: Report, arrived: float | None = None, warnings: Sequence[str] = ()) -> None:
+        """Store a report, with the ``warnings`` that its sender gets.
+
+        If it waited to be read, ``arrived`` is when it came, and its age counts from then.
+        """
         key = (report.source, report.dp_rank)
         known = self._entries.get(key)
         if known is None:
@@ -74,9 +78,9 @@ class PushedReports:
             arrived = None if arrived is None else max(arrived, known.arrived)
         elif arrived is not None and arrived < known.arrived - _DATING_ERROR:
             raise OutOfOrderError("a later report was read before this one, so this one is ignored")
-        self._entries[key] = self._entry(report, known, arrived)
+        self._entries[key] = self._entry(report, known, arrived, _first_few(warnings))
 
-    def _entry(self, report: Report, known: _Entry | None, arrived: float | None) -> _Entry:
+    def _entry(self, report: Report, known: _Entry | None, arrived: float | None, left_out: tuple[str, ...]) -> _Entry:
         now = self._clock()
         if arrived is None:
             arrived = now
@@ -89,7 +93,8 @@ class PushedReports:
                 contested_until = now + self._ttl
                 self._throttle.warning("rivals", "source %r: %s", report.source, _TWO_SENDERS)
             earlier_run = known.run
-        advice = Advice(warnings=(_TWO_SENDERS,) if now < contested_until else ())
+        is_contested = now < contested_until
+        advice = Advice(warnings=(_TWO_SENDERS,) if is_contested else (), left_out=left_out, is_contested=is_contested)
         source = Source(report, time.time() - (now - arrived), advice=advice)
         return _Entry(source, report.run, report.sequence, arrived, earlier_run, contested_until)
 
@@ -140,6 +145,12 @@ class PushedReports:
         # Stale sources do not count against the limit, so their number needs a bound of its own.
         if len(self._entries) >= 2 * self._max_sources and stale:
             self._drop(min(stale, key=lambda key: self._entries[key].arrived))
+
+
+def _first_few(warnings: Sequence[str]) -> tuple[str, ...]:
+    """The warnings to keep. One mistake in every layer's row must not crowd out those about the headline figures."""
+    kept = sorted(warnings, key=lambda warning: warning.startswith("residency.per_layer"))[:_WARNINGS_KEPT]
+    return (*kept, "The sender got more warnings than these.") if len(warnings) > len(kept) else tuple(kept)
 
 
 def _awaited(name: str) -> Source:

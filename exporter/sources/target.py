@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from .events.event_feed import EventFeed
 
 EXTRA_WAIT = 0.5
+_NOT_YET = "kvgauge has not finished reading it for the first time."
 _TOO_SLOW = "the scrape's deadline came first; give kvgauge more CPU, or use discovery, which reads in the background"
 
 log = logging.getLogger("kvgauge.upstream")
@@ -58,6 +59,23 @@ class Target:
         self._fetching_since: float | None = None
         self._read_at: float | None = None
         self._problem: str | None = ""
+        self._latest: list[Source] = []
+        self._latest_at = time.monotonic()
+
+    @property
+    def has_been_read(self) -> bool:
+        return bool(self._latest)
+
+    @property
+    def idle_seconds(self) -> float:
+        """The time since the last attempt to read it ended."""
+        return time.monotonic() - self._latest_at
+
+    def latest(self) -> list[Source]:
+        """Its sources as last read."""
+        return self._latest or [
+            Source(Report(source=self._name), None, "stale", Advice(warnings=(_NOT_YET,)), unread=True)
+        ]
 
     async def sources(self, session: aiohttp.ClientSession, wait: float | None = None) -> list[Source]:
         """The upstream's sources now. ``wait`` is how long this caller can wait, which may be less than the timeout."""
@@ -71,6 +89,11 @@ class Target:
             return self._unread(_TOO_SLOW)
 
     async def _read(self, session: aiohttp.ClientSession) -> list[Source]:
+        self._latest = await self._attempt(session)
+        self._latest_at = time.monotonic()
+        return self._latest
+
+    async def _attempt(self, session: aiohttp.ClientSession) -> list[Source]:
         try:
             sources = await self._read_page(session)
         except OwnLimitError as error:

@@ -17,6 +17,7 @@ from .pushed import PushedReports
 
 # The adapters, the tracker, ZeroMQ and discovery are imported when first used, since few sidecars need them all.
 if TYPE_CHECKING:
+    from ..discovery.listing import ListedEngine
     from .discovered_set import DiscoveredSet
     from .events.event_feed import EventFeed
     from .events.event_hub import EventHub
@@ -56,7 +57,7 @@ class TargetSet:
         async with open_session() as self._session, asyncio.TaskGroup() as group:
             if self._hub:
                 self._hub.start()
-            tasks = [group.create_task(self._watch(each, each.feed)) for each in self._upstreams.values() if each.feed]
+            tasks = [group.create_task(self._watch(each)) for each in self._upstreams.values()]
             if self._discovered:
                 tasks.append(group.create_task(self._discovered.run(self._session)))
             try:
@@ -78,6 +79,21 @@ class TargetSet:
         self._event_samples = [sample for target in targets if target.feed for sample in target.feed.samples()]
         return [source for sources in read for source in sources]
 
+    def latest(self) -> list[Source]:
+        """Every source as it was last read. This asks no upstream."""
+        targets = [*self._upstreams.values(), *(self._discovered.targets.values() if self._discovered else ())]
+        return [source for target in targets for source in target.latest()]
+
+    async def read_for_the_first_time(self, wait: float) -> None:
+        """Bring forward the first reading of each ``--upstream``, and wait for it for at most so many seconds."""
+        if unread := [each for each in self._upstreams.values() if not each.has_been_read]:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(wait):
+                    await asyncio.gather(*(each.sources(self._session) for each in unread))
+
+    def discovered(self) -> list["ListedEngine"]:
+        return [target.engine for target in self._discovered.targets.values()] if self._discovered else []
+
     def warnings(self) -> list[str]:
         return [warning for part in (self._discovered, self._hub) if part for warning in part.warnings()]
 
@@ -98,19 +114,10 @@ class TargetSet:
         return Target(name, client, settings.upstream_timeout, self._clock, self._feed(name))
 
     def _feed(self, name: str) -> "EventFeed | None":
-        settings = self._settings
-        live = [(endpoint, False) for named, endpoint in settings.events if named == name]
-        live += [(endpoint, True) for named, endpoint in settings.events_bind if named == name]
-        replays = [endpoint for named, endpoint in settings.events_replay if named == name]
-        if replays and not live:
-            raise ValueError(f"--events.replay {name}=... needs --events or --events.bind for {name} too")
-        if len(replays) not in (0, len(live)):
-            raise ValueError(f"give {name} one --events.replay for each of its event endpoints, or none")
-        if not live:
+        if not (ranks := named_endpoints(self._settings, name)):
             return None
         from .events.event_feed import EventFeed
 
-        ranks = [Endpoints(each, replays[rank] if replays else None, bind) for rank, (each, bind) in enumerate(live)]
         return EventFeed(name, self._events(), ranks)
 
     def _discover(self, pushed: PushedReports) -> "DiscoveredSet":
@@ -128,9 +135,21 @@ class TargetSet:
             pushed,
         )
 
-    async def _watch(self, target: "Target", feed: "EventFeed") -> None:
-        """Fetch a page outside a scrape when the events need one."""
+    async def _watch(self, target: "Target") -> None:
+        """Fetch a page outside a scrape when the events need one, or the status page's history does."""
         while True:
-            if feed.needs_page:
+            if (target.feed and target.feed.needs_page) or target.idle_seconds >= self._settings.upstream_interval:
                 await target.sources(self._session)
-            await asyncio.sleep(1)
+            await asyncio.sleep(min(1, max(self._settings.upstream_interval - target.idle_seconds, 0.05)))
+
+
+def named_endpoints(settings: Settings, name: str) -> list[Endpoints]:
+    """Where the flags say that an upstream's KV events are. Raises ``ValueError`` if they do not fit together."""
+    live = [(endpoint, False) for named, endpoint in settings.events if named == name]
+    live += [(endpoint, True) for named, endpoint in settings.events_bind if named == name]
+    replays = [endpoint for named, endpoint in settings.events_replay if named == name]
+    if replays and not live:
+        raise ValueError(f"--events.replay {name}=... needs --events or --events.bind for {name} too")
+    if len(replays) not in (0, len(live)):
+        raise ValueError(f"give {name} one --events.replay for each of its event endpoints, or none")
+    return [Endpoints(each, replays[rank] if replays else None, bind) for rank, (each, bind) in enumerate(live)]

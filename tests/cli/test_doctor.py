@@ -25,7 +25,8 @@ def test_it_prints_values_reasons_fixes_and_misleading_figures():
     assert text.startswith("engine: sglang")
     assert "prefix_hits 37% of 9,075 tokens" in text
     assert "forecast absent (disabled). A flag turns it on. It comes from KV events: give the upstream --kv-" in text
-    assert "sglang:cache_hit_rate says 0; the true value is 0.3702." in text
+    assert "sglang:cache_hit_rate says 0. It covers the last prefill batch only" in text
+    assert text.count("Add to SGLang: --kv-events-config '{") == 1
 
 
 def test_a_page_may_be_gzip_and_may_come_from_standard_input(tmp_path):

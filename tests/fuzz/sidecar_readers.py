@@ -25,9 +25,10 @@ from kvgauge.collectors.page import PageError
 from kvgauge.collectors.publishers import NoPublisherError
 from kvgauge.collectors.snapshot import Snapshot, Source
 from kvgauge.collectors.upstream import PageHistory, detect, parse
-from kvgauge.exporter.routes.status import status_page
 from kvgauge.exporter.sources.clock import UpstreamClock
 from kvgauge.exporter.sources.extras import Extras
+from kvgauge.exporter.status.history import FleetHistory
+from kvgauge.exporter.status.page import StatusView
 from kvgauge.reports import ReportError, decode
 from kvgauge.reports.transport import RefusedError, Transport
 from tests.support.fleet import event_sources
@@ -47,7 +48,9 @@ def show(sources):
     parsed = [sample for family in families for sample in family.samples]
     assert len({(sample.name, *sample.labels.items()) for sample in parsed}) == len(parsed)
     assert all(0 <= sample.value <= (1 if sample.name.endswith("_ratio") else sys.float_info.max) for sample in parsed)
-    status_page(Snapshot(sources), "/metrics")
+    history = FleetHistory(0)
+    history.record(sources, 0)
+    StatusView(Snapshot(sources), history, None, lambda *_: []).html("1", "/metrics")
     return True
 
 

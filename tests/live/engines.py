@@ -45,17 +45,22 @@ class LiveEngine(Process):
     """Its cache holds ``tokens`` tokens, and its replay socket keeps ``replay_batches`` batches.
 
     It connects to the subscriber of its events, unless it ``binds``. It then says itself which loopback port it took.
+    If there are flags ``pasted`` for a shell to read, it has those in place of all that kvgauge needs of it.
     """
 
-    def __init__(self, environment, folder, ports, tokens, replay_batches, binds=False):
+    def __init__(self, environment, folder, ports, tokens, replay_batches, binds=False, pasted=None):
         (folder / "config.json").write_text(json.dumps(MODEL))
         self.ports = ports
         events = {"publisher": "zmq", "endpoint": ports.events, "replay_endpoint": ports.replay}
         events |= self.TO_BIND if binds else {}
         command = [Path(environment, "bin/python"), "-m", *self.arguments(folder, tokens).split()]
         command += ["--load-format=dummy", "--skip-tokenizer-init", "--dtype=float32", "--served-model-name=tiny"]
-        command += ["--host=127.0.0.1", f"--port={ports.web}", "--kv-events-config"]
-        command.append(json.dumps(events | self.EVENTS | {"buffer_steps": replay_batches}))
+        command += ["--host=127.0.0.1", f"--port={ports.web}"]
+        if pasted is None:
+            events |= self.EVENTS | {"buffer_steps": replay_batches}
+            command += [self.NEEDED, "--kv-events-config", json.dumps(events)]
+        else:
+            command = ["sh", "-c", f'exec "$@" {pasted}', "sh", *command]
         # It has a process group of its own, so that a kill reaches its workers too.
         super().__init__(command, env=os.environ | ENVIRONMENT | self.VARIABLES, start_new_session=True, cwd=folder)
         self.wait_until(self._answers, timeout=600)
@@ -83,6 +88,7 @@ class LiveEngine(Process):
 
 class LiveVllm(LiveEngine):
     BLOCK_TOKENS = 32
+    NEEDED = "--enable-prefix-caching"
     EVENTS = {"enable_kv_cache_events": True}  # noqa: RUF012
     # This wildcard alone means a free port of VLLM_HOST_IP, and not every address.
     TO_BIND = {"endpoint": "tcp://*:0"}  # noqa: RUF012
@@ -97,7 +103,7 @@ class LiveVllm(LiveEngine):
         # vLLM keeps one block back.
         return f"""
             vllm.entrypoints.openai.api_server --model={folder} --enforce-eager --max-model-len={CONTEXT}
-            --max-num-seqs=16 --max-num-batched-tokens=512 --enable-prefix-caching --enable-prompt-tokens-details
+            --max-num-seqs=16 --max-num-batched-tokens=512 --no-enable-prefix-caching --enable-prompt-tokens-details
             --block-size={self.BLOCK_TOKENS} --num-gpu-blocks-override={tokens // self.BLOCK_TOKENS + 1}
             --kv-cache-memory-bytes={64 * 2**20} --gpu-memory-utilization=0.05
         """
@@ -114,6 +120,7 @@ class LiveVllm(LiveEngine):
 
 class LiveSglang(LiveEngine):
     BLOCK_TOKENS = 1
+    NEEDED = "--enable-metrics"
     EVENTS = {}  # noqa: RUF012
     TO_BIND = {"bind": True}  # noqa: RUF012
     VARIABLES = {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_HOST_IP": "127.0.0.1"}  # noqa: RUF012
@@ -123,7 +130,7 @@ class LiveSglang(LiveEngine):
             sglang.launch_server --model-path={folder} --device=cpu --attention-backend=torch_native
             --sampling-backend=pytorch --grammar-backend=none --disable-overlap-schedule --skip-server-warmup
             --context-length={CONTEXT} --max-total-tokens={tokens} --max-running-requests=16 --chunked-prefill-size=512
-            --mem-fraction-static=0.3 --enable-metrics --enable-cache-report
+            --mem-fraction-static=0.3 --enable-cache-report
         """
 
     def complete(self, prompt, reply_tokens):

@@ -32,6 +32,11 @@ class SidecarProcess(Process):
     def get(self, path, **headers):
         return request("GET", self.web + path, headers={name.replace("_", "-"): text for name, text in headers.items()})
 
+    def detail(self, name):
+        """The HTML of a source's open row on the status page."""
+        key = next(row[0] for row in self.get("/?refresh").json()["rows"] if row[1] == name)
+        return self.get(f"/?refresh&open={key}").json()["details"][key]
+
     def scrape(self, **headers):
         answer = self.get("/metrics", **headers)
         assert answer.status == 200

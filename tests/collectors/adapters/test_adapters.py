@@ -139,7 +139,7 @@ def test_lmcache_counts_lookups_once_and_every_workers_bytes():
     page = scrape(LMCACHE)
     assert (page.value(QUERIES), hit_ratios(page)) == (1000, {"unknown": 0.1})
     assert page.by("tier", "kvcache_tier_bytes") == {"host": 8192}
-    assert [(each.shown, each.true) for each in page.sources[0].advice.misleading] == [(1, 0.1)]
+    assert [(each.shown, each.true) for each in page.sources[0].advice.misleading] == [(1, None)]
 
 
 def test_lmcache_on_vllms_page_adds_its_bytes_and_no_hit():

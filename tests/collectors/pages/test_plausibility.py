@@ -136,9 +136,12 @@ def test_a_hit_that_a_gauge_showed_once_rules_out_0_until_the_counter_appears():
     assert [scrape(SGLANG + RECENT + text, history).value(HITS) for text in pages] == [None, None, 5]
 
 
-def test_a_gauge_is_not_corrected_by_hits_that_are_withheld():
-    [figure] = scrape(SGLANG + "sglang:cache_hit_rate 0.3").sources[0].advice.misleading
-    assert (figure.shown, figure.true) == (0.3, None)
+@pytest.mark.parametrize(
+    ("gauge", "cached", "listed"), [(0.05, 800, []), (1, 800, []), (0, 800, [(0, None)]), (0, 0, [])]
+)
+def test_a_gauge_of_recent_hits_is_never_corrected_by_the_lifetime_ratio(gauge, cached, listed):
+    text = f"sglang:prompt_tokens_total 1000\nsglang:cached_tokens_total {cached}\nsglang:cache_hit_rate {gauge}"
+    assert [(each.shown, each.true) for each in scrape(text).sources[0].advice.misleading] == listed
 
 
 LONG_PROMPTS = "vllm:request_prompt_tokens_count 2\nvllm:request_prompt_tokens_sum 40000"

@@ -25,13 +25,13 @@ def test_one_new_file_adds_a_signal(tmp_path):
     }
     with SidecarProcess(program=PROGRAM, cwd=tmp_path) as sidecar:
         assert [sidecar.push({"source": name} | report).status for name, report in reports.items()] == [204] * 3 + [200]
-        scrape, page = sidecar.scrape(), sidecar.get("/").text
+        scrape, page = sidecar.scrape(), sidecar.detail("busy")
         doctor = [*PROGRAM, "doctor", sidecar.web, "--json", "--require=queue"]
         result = subprocess.run(doctor, cwd=tmp_path, capture_output=True, text=True)
     assert scrape.by("source", "kvcache_queue_length") == {"busy": 3}
     reasons = {name: scrape.reason("queue", source=name) for name in reports}
     assert reasons == {"busy": None, "silent": "not_reported", "switched-off": "disabled", "broken": "invalid"}
-    assert '<dt>Queue</dt><dd data-signal="queue">3 sequences are waiting' in page
+    assert '<dt>Queue</dt><dd data-signal="queue"><span>3 sequences are waiting' in page
     found = {each["source"]: each["signals"]["queue"] for each in json.loads(result.stdout)["sources"]}
     assert (found["busy"]["value"], found["silent"]["fix"]) == (3, "Send schedule.waiting_seqs.")
     assert "queue of silent (not_reported)" in result.stderr

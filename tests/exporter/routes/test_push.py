@@ -151,3 +151,24 @@ def test_each_listener_points_to_the_other(sidecar):
     answer = request("GET", f"{sidecar.push_url}/metrics")
     assert (answer.status, "web listener" in answer.json()["error"]) == (404, True)
     assert sidecar.scrape().find(source="lost") == []
+
+
+@pytest.mark.parametrize(
+    ("fields", "explains_usage"),
+    [
+        ({"schedule": {"cache_useage": 0.5}}, True),
+        ({"shedule": {"cache_usage": 0.5}}, True),
+        ({"schedule": {"cache_usage": 98}}, True),
+        ({"schedule": {"a_newer_figure": 1}}, False),
+        ({"tiers": {"device": {"pinned_ratio": 98}}}, False),
+    ],
+)
+def test_the_status_has_the_warning_that_the_sender_got_until_it_is_mended(sidecar, fields, explains_usage):
+    def status():
+        return next(each for each in sidecar.get("/api/v1/status").json()["sources"] if each["source"] == "warned")
+
+    [warning] = sidecar.push({"source": "warned"} | fields).json()["warnings"]
+    assert (status()["warnings"], warning in status()["signals"]["usage"]["text"]) == ([warning], explains_usage)
+    assert warning in sidecar.detail("warned")
+    sidecar.push({"source": "warned"})
+    assert status()["warnings"] == []

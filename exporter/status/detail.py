@@ -1,15 +1,29 @@
-"""What the status page shows for one source, worked out for its template."""
+"""What an open row of the status page shows, worked out for its template."""
 
-import time
 from typing import NamedTuple
 
-from ...collectors.diagnosis import Diagnosis, diagnose
+from ...collectors.diagnosis import Diagnosis
 from ...collectors.figures import hit_ratios, value, values
-from ...collectors.snapshot import Snapshot, Source
 from ...collectors.wording import percent, tier_capacity, tier_contents
 from ...reports import CacheLayerResidencyStats, Report
 from ...reports.layers import NO_STATS, RESIDENCY_TIERS
 from ...reports.tiers import TIERS
+from .rows import RowSubject, cells
+from .track import Graph
+
+
+class Trend(NamedTuple):
+    """One figure as it is now, a remark that sets it against the source's lifetime, and its graph."""
+
+    title: str
+    now: str
+    remark: str
+    graph: Graph
+    is_ratio: bool = False
+
+    @property
+    def scale(self) -> str:
+        return percent(self.graph.top) if self.is_ratio else f"{self.graph.top:,.0f}"
 
 
 class TierFill(NamedTuple):
@@ -30,10 +44,9 @@ class LayerChart(NamedTuple):
 
 
 class Card(NamedTuple):
-    """One source's section of the page."""
+    """All of one rank's detail that comes from its latest report."""
 
     diagnosis: Diagnosis
-    state: str
     facts: list[str]
     fills: list[TierFill]
     hit_ratios: dict[str, float]
@@ -41,29 +54,44 @@ class Card(NamedTuple):
     layers: LayerChart | None
 
 
-def make_card(snapshot: Snapshot, source: Source) -> Card:
-    found, report = diagnose(snapshot, source), source.report
+def trends_of(entry: RowSubject) -> list[Trend]:
+    usage, waiting, preempted, recent, lifetime = cells(entry.figures, entry.sources) or ["no reading"] * 5
+    figures, track, schedule = entry.figures, entry.track, entry.sources[0].report.schedule
+    running = schedule.active_seqs if schedule else None
+    return [
+        Trend("Usage", usage, "", track.graph("usage", top=1), is_ratio=True),
+        Trend("Waiting", waiting, "" if running is None else f"{running:,} running", track.graph("waiting")),
+        Trend(
+            "Preempted, last minute",
+            preempted,
+            "" if figures.preemptions is None else f"{figures.preemptions:,} since start",
+            track.graph("preemptions"),
+        ),
+        Trend(
+            "Hits, last minute",
+            recent,
+            f"{lifetime} since start" if figures.queries else "",
+            track.graph("hit_ratio", top=1),
+            is_ratio=True,
+        ),
+    ]
+
+
+def make_card(found: Diagnosis, report: Report) -> Card:
     facts = [
         found.model,
         found.dp_rank and f"rank {found.dp_rank}",
         " ".join(filter(None, (found.backend, found.version))),
         found.prefix_cache_backend and f"{found.prefix_cache_backend} prefix cache",
-        "never reported" if source.reported_at is None else f"reported {_age(source.reported_at)} ago",
     ]
     return Card(
         diagnosis=found,
-        state="unread" if source.unread else "down" if source.down else "finished" if report.final else "up",
         facts=[fact for fact in facts if fact],
         fills=_tier_fills(report),
         hit_ratios=hit_ratios(report),
         no_lookups_yet=value(report, "prefix_cache.query_tokens") == 0,
         layers=_layer_chart(report),
     )
-
-
-def _age(moment: float) -> str:
-    seconds = max(time.time() - moment, 0)
-    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
 
 
 def _tier_fills(report: Report) -> list[TierFill]:
