@@ -113,7 +113,7 @@ class Reading:
     # The signals that belong to another reading of the same page.
     elsewhere: tuple[str, ...] = ()
     misleading: list[MisleadingFigure] = field(default_factory=list)
-    hit_rate_gauges: list[tuple[str, float, str]] = field(default_factory=list)
+    hit_rate_gauges: list[tuple[str, float, str, bool]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     def tier(self, name: Tier) -> TierReport:
@@ -151,15 +151,10 @@ class Reading:
         if shown is not None and (true is None or abs(shown - true) > 0.001):
             self.misleading.append(MisleadingFigure(metric, shown, true, why))
 
-    def mislead_on_hits(self, metric: str, shown: float | None, why: str) -> None:
-        """The same for a gauge of the lifetime hit rate. The true one is known only once the hits have been judged."""
+    def mislead_on_hits(self, metric: str, shown: float | None, why: str, is_recent: bool = False) -> None:
+        """The same for a gauge of the hit rate, over the source's lifetime or ``is_recent``, once hits are judged."""
         if shown is not None:
-            self.hit_rate_gauges.append((metric, shown, why))
-
-    def mislead_on_recent_hits(self, metric: str, shown: float | None, why: str) -> None:
-        """The same for a gauge of the latest hits. The lifetime ratio cannot correct it, so only its 0 is doubted."""
-        if shown == 0 and not any(count.ratio == 0 for count in self.hit_counts):
-            self.mislead(metric, shown, None, why)
+            self.hit_rate_gauges.append((metric, shown, why, is_recent))
 
     def report(self, source: str) -> Report:
         # Every attribute that is named like a part of the report is that part.

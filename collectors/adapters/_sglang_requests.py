@@ -32,7 +32,7 @@ def read_scheduler(reading: Reading, page: Page) -> None:
             hits = {mode.removesuffix("_hit"): tokens for mode, tokens in modes.items() if mode.endswith("_hit")}
             reading.count_hits(PREFILLED, sum(modes.values()), _by_tier(page, hits))
     why = "It covers the last prefill batch only, and up to 0.5.19 each decode step sets it to 0."
-    reading.mislead_on_recent_hits("sglang:cache_hit_rate", page.value(HIT_RATE), why)
+    reading.mislead_on_hits("sglang:cache_hit_rate", page.value(HIT_RATE), why, is_recent=True)
 
     timing = reading.timing
     timing.queue, timing.prefill_seconds = summary(page, QUEUE), page.narrow(stage="prefill_forward").sum(STAGE_SECONDS)

@@ -24,7 +24,7 @@ def read(page: Page) -> list[Reading]:
     with reading.reading_of("prefix_hits", page):
         reading.count_hits(HITS, whole(_most(page, LOOKUPS)), {"unknown": whole(_most(page, HITS))})
     why = "It covers the last 10 s only, and reads 0 when idle."
-    reading.mislead_on_recent_hits("lmcache:lookup_hit_rate", _most(page, LOOKUP_RATE), why)
+    reading.mislead_on_hits("lmcache:lookup_hit_rate", _most(page, LOOKUP_RATE), why, is_recent=True)
     why = "It is no hit ratio: only what a lookup found is retrieved, so it sits near 1, and reads 1 when idle."
     reading.mislead("lmcache:retrieve_hit_rate", _most(page, RETRIEVE_RATE), None, why)
 

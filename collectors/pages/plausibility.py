@@ -73,8 +73,12 @@ class Plausibility:
             count = None
         if count:
             reading.prefix_cache.query_tokens, reading.prefix_cache.hit_tokens = count.queries, count.hits
-        for metric, shown, explanation in reading.hit_rate_gauges:
-            reading.mislead(metric, shown, count.ratio if count else None, explanation)
+        lifetime = count.ratio if count else None
+        for metric, shown, explanation, is_recent in reading.hit_rate_gauges:
+            if not is_recent:
+                reading.mislead(metric, shown, lifetime, explanation)
+            elif shown == 0 and lifetime != 0:  # The lifetime ratio cannot correct it, but its 0 may mean nothing.
+                reading.mislead(metric, shown, None, explanation)
 
     def _counts_host_blocks(self, reading: Reading) -> bool:
         """Whether the pinned share has a floor, which shows as blocks in use while no request is running."""
