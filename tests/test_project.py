@@ -44,6 +44,15 @@ LAYERS = {
         "adapters events pages registry",
         "sidecar_page upstream",
     ],
+    "collectors/events": [
+        "counts wire",
+        "tracking",
+        "agreement forecast residency",
+        "run",
+        "misses",
+        "replica",
+        "fleet",
+    ],
     "forecast": ["lru_stack model_size recent sampling traces", "changed_prefix curve evictions"],
     "exporter": ["logs settings http discovery", "sources", "commands status", "routes", "app doctor"],
 }
@@ -96,10 +105,11 @@ def test_imports_run_one_way_inside_a_package(package):
     height = {part: number for number, layer in enumerate(LAYERS[package]) for part in layer.split()}
     files = parsed(package)
     del files[Path(package, "__init__.py")]
-    assert {path.parts[1].removesuffix(".py") for path in files} == set(height), "give each part a layer"
+    top = Path(package).parts
+    assert {path.parts[len(top)].removesuffix(".py") for path in files} == set(height), "give each part a layer"
     for path, tree in files.items():
-        part = path.parts[1].removesuffix(".py")
-        others = {name[1] for name in imports(path, tree)[0] if name[0] == package} - {part}
+        part = path.parts[len(top)].removesuffix(".py")
+        others = {name[len(top)] for name in imports(path, tree)[0] if name[: len(top)] == top} - {part}
         assert [other for other in others if height[other] >= height[part]] == [], path
 
 

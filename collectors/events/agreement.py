@@ -1,7 +1,7 @@
 """Checking a run's events against the counters on the upstream's page."""
 
 from .counts import UpstreamCounts
-from .tracker import Tracker
+from .tracking.tracker import Tracker
 
 # A page whose counters stand still while this share of the cache is stored is older than the events.
 _SKEW = 0.1

@@ -4,15 +4,15 @@ from ...reports.tiers import Tier
 from ...reports.types import Reason
 from ..adapter import Reading
 from .counts import UpstreamCounts
-from .forecast_counters import ForecastCounters
-from .medium import StatedSize
+from .forecast.counters import ForecastCounters
 from .misses.account import MissAccount
 from .misses.comparison import Comparison
 from .misses.member import Member
 from .residency import add_residency, hides_removals, tier_counters
 from .run import PublisherRun
-from .tier_counters import TierCounters
-from .tracker import StatedTiers, StreamFaults
+from .tracking.medium import StatedSize
+from .tracking.tier_counters import TierCounters
+from .tracking.tracker import StatedTiers, StreamFaults
 
 _Absence = tuple[Reason, str | None]
 

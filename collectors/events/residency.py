@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from ...reports.tiers import TIERS, Tier
 from ..adapter import Reading
-from .medium import Medium
-from .tier_counters import TierCounters
-from .tracker import Tracker
+from .tracking.medium import Medium
+from .tracking.tier_counters import TierCounters
+from .tracking.tracker import Tracker
 
 # With fewer sampled blocks than this on the device, the forecast can be off by more than 1.5 points.
 _SMALLEST_GOOD_SAMPLE = 2000

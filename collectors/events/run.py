@@ -7,8 +7,8 @@ from typing import Literal
 from ...forecast.evictions import SCALES
 from .agreement import PageAgreement
 from .counts import UpstreamCounts
-from .forecast_window import ForecastWindow, Measured, Series
-from .tracker import BlockWatcher, StreamFaults, Tracker
+from .forecast.window import ForecastWindow, Measured, Series
+from .tracking.tracker import BlockWatcher, StreamFaults, Tracker
 from .wire import Message
 
 State = Literal["unknown", "catching_up", "warming", "known", "silent"]

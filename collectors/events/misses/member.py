@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ....forecast.sampling import slices
 from ....reports.types import MissCause
-from ..block_set import BatchChanges, BlockSet
-from ..medium import Medium
 from ..run import PublisherRun
-from ..totals import CauseTotals
-from ..tracker import Tracker
+from ..tracking.block_set import BatchChanges, BlockSet
+from ..tracking.medium import Medium
+from ..tracking.totals import CauseTotals
+from ..tracking.tracker import Tracker
 from ..wire import Message, Stored
 from .group import HashFamily, Knowledge, ReplicaGroup
 from .index import BlockIndex, Holder

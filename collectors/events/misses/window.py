@@ -7,7 +7,7 @@ from typing import get_args
 from ....reports.types import MissCause
 from ..counts import UpstreamCounts
 from ..run import PublisherRun
-from ..totals import CauseTotals, EventTotals
+from ..tracking.totals import CauseTotals, EventTotals
 from .awaited import AwaitedStores
 from .counters import MissCounters
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import repeat
 
-from ...forecast.evictions import EvictedBlocks
-from ...forecast.sampling import HashSample
+from ....forecast.evictions import EvictedBlocks
+from ....forecast.sampling import HashSample
 
 
 @dataclass(slots=True)

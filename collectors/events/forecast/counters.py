@@ -3,11 +3,11 @@
 from collections import Counter, defaultdict
 from typing import cast
 
-from ...forecast.evictions import SCALES
-from ...reports import ForecastReport
-from ...reports.tiers import Tier
-from ...reports.types import Scale
-from .forecast_window import ForecastWindow, Measured, Series
+from ....forecast.evictions import SCALES
+from ....reports import ForecastReport
+from ....reports.tiers import Tier
+from ....reports.types import Scale
+from .window import ForecastWindow, Measured, Series
 
 _ALL_SERIES: list[Series] = [*(("device", scale) for scale in SCALES), *(("host", scale) for scale in SCALES)]
 

@@ -2,7 +2,7 @@
 
 import math
 
-from .wire import Hash, Stored
+from ..wire import Hash, Stored
 
 _REMEMBERED = 4096
 _ENOUGH = 8

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, filterfalse
 
-from ...forecast.sampling import slices
+from ....forecast.sampling import slices
 from .block_set import BatchChanges, BlockSet
 from .medium import Medium
 from .totals import EventTotals

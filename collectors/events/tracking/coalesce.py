@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterable, Iterator
 from typing import NamedTuple
 
-from .wire import Cleared, Event, Hash, Removed, Stored, Unreadable
+from ..wire import Cleared, Event, Hash, Removed, Stored, Unreadable
 
 # An event with this many blocks is a step by itself.
 _LARGE = 64

@@ -4,16 +4,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from ...forecast.evictions import SCALES
-from ...forecast.sampling import HashSample
-from ...reports.tiers import Tier
+from ....forecast.evictions import SCALES
+from ....forecast.sampling import HashSample
+from ....reports.tiers import Tier
+from ..wire import Cleared, Event, Message, Removed, Stored, Unreadable
 from .block_set import BatchChanges
 from .chunk_length import ChunkLength
 from .coalesce import StoreStep, coalesce
 from .medium import Medium, StatedSize, tier_of
 from .returns import settle_returns
 from .totals import EventTotals
-from .wire import Cleared, Event, Message, Removed, Stored, Unreadable
 
 MAX_MEDIA = 16
 # A tier of unknown size that outgrows the device this many times without a removal is taken never to announce one.

@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ...forecast.evictions import SCALES
-from ...reports.types import MissCause
+from ....forecast.evictions import SCALES
+from ....reports.types import MissCause
 
 
 @dataclass(slots=True)

@@ -4,11 +4,11 @@ import copy
 from itertools import accumulate
 from typing import NamedTuple
 
-from ...forecast.evictions import SCALES
-from ...reports.tiers import Tier
-from .counts import UpstreamCounts
-from .totals import EventTotals
-from .tracker import Tracker
+from ....forecast.evictions import SCALES
+from ....reports.tiers import Tier
+from ..counts import UpstreamCounts
+from ..tracking.totals import EventTotals
+from ..tracking.tracker import Tracker
 
 # One series of the forecast: the tier that is made larger, and by how many times.
 Series = tuple[Tier, int]

@@ -3,8 +3,8 @@
 from bisect import bisect_left, bisect_right
 from typing import get_args
 
-from ...reports import Histogram, TierReport
-from ...reports.types import LifetimeBound
+from ....reports import Histogram, TierReport
+from ....reports.types import LifetimeBound
 
 _BOUNDS: tuple[LifetimeBound, ...] = get_args(LifetimeBound)
 _MAX_LIFETIME = 10 * 365 * 86400

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ...reports.tiers import Tier
+from ....reports.tiers import Tier
 from .block_set import BlockSet
 from .tier_counters import TierCounters
 

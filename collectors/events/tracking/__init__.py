@@ -1,0 +1,1 @@
+"""One publisher's cached and evicted blocks, as its events describe them."""
