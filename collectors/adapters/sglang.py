@@ -15,7 +15,7 @@ from ..adapter import (
 )
 from ..page import LabelRoles, Page, share, whole
 from . import _sglang_requests
-from ._sglang_info import ServerInfo, prefix_cache_backend
+from ._sglang_info import ServerInfo, chosen_cache
 from ._sglang_publishers import TOO_OLD, read_publishers
 from ._sglang_requests import FRONT_END, HOST_CAPACITY, PREFILLED, QUEUE, REALTIME, read_front_end, read_scheduler
 
@@ -189,8 +189,8 @@ def _flags(reading: Reading, page: Page, info: ServerInfo | None) -> None:
     cache_class = " ".join(page.label_values("cache_type", EVICTED))
     sliding = "SWA" in cache_class or page.shows_any(*POOLS["swa"], *WINDOW_CAPACITIES, OTHER_USAGES[0])
     reading.version = info.version
-    reading.prefix_cache.backend, reading.warnings = prefix_cache_backend(info, cache_class, sliding)
-    if reading.prefix_cache.backend in ("none", "chunk", "swa_chunk"):
+    reading.prefix_cache.backend, is_off, reading.warnings = chosen_cache(info, cache_class, sliding)
+    if is_off:
         reading.hit_counts = []
         off = "Start SGLang without --disable-radix-cache."
         reading.absent |= dict.fromkeys(NEED_PREFIX_CACHE, ("disabled", off))

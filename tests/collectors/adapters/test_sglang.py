@@ -158,6 +158,12 @@ def test_without_server_info_the_backend_is_not_guessed():
     assert scrape(scheduler()).find("kvcache_source_info")[0].labels == {"source": "main", "backend": "sglang"}
 
 
+def test_a_missing_chunk_size_is_not_read_as_no_chunks():
+    page = scrape(scheduler(), info=ServerInfo(disable_radix_cache=True))
+    assert "prefix_cache_backend" not in page.find("kvcache_source_info")[0].labels
+    assert page.reason("prefix_hits") == "disabled"
+
+
 def test_a_cache_of_no_known_kind_is_not_called_radix():
     assert "prefix_cache_backend" not in with_flags(enable_flexkv=True).find("kvcache_source_info")[0].labels
 
