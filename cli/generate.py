@@ -14,7 +14,7 @@ from ..common.files import read_text
 from ..reports import Report
 from .engine_options import engine_errors, engine_flags, model_flags
 from .engine_session import open_engine, report_flags
-from .models import LEAST_TEMPERATURE, check_ids, context_limit, load_model
+from .models import DEFAULT_MODEL, LEAST_TEMPERATURE, check_ids, context_limit, load_model
 from .options import FILE, flag, interrupt_on_termination, number, require_engine
 from .prompts import read_prompts
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("prompts", nargs=-1, metavar="[PROMPT]...")
-@flag("--model", "name", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A Hugging Face name, or a folder.")
+@flag("--model", "name", default=DEFAULT_MODEL, help="A Hugging Face name, or a folder.")
 @model_flags
 @flag("--prompt-file", type=FILE, help="Prompts, one a line, or as JSON or JSON Lines. - is standard input.")
 @flag("--prefix-file", type=FILE, help="Text to put before every prompt, such as a document to ask about.")

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPES = ("auto", "float32", "float16", "bfloat16")
 # Under this, sampling is the likeliest token anyway, and dividing by it can overflow.
 LEAST_TEMPERATURE = 1e-5
@@ -24,13 +25,9 @@ def load_model(name_or_path: str, dtype: str = "auto", adapter: str | None = Non
     import transformers
 
     cuda = torch.cuda.is_available()
-    if not sys.stderr.isatty():
-        transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     local = is_local(name_or_path, "config.json")
+    tokenizer = pretrained_tokenizer(name_or_path, local)
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name_or_path, local_files_only=local, trust_remote_code=False
-        )
         config = transformers.AutoConfig.from_pretrained(name_or_path, local_files_only=local, trust_remote_code=False)
         only_with_images = (
             type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -44,17 +41,31 @@ def load_model(name_or_path: str, dtype: str = "auto", adapter: str | None = Non
             trust_remote_code=False,
             adapter_kwargs={"local_files_only": local},  # Otherwise the search for an adapter still asks the hub.
         )
-    except Exception as error:  # transformers, the hub, tokenizers and safetensors each have their own errors.
+    except Exception as error:  # transformers, the hub and safetensors each have their own errors.
         raise click.ClickException(f"cannot load the model {name_or_path}: {_first_line(error)}") from None
-    # With no tokenizer files, transformers makes an empty tokenizer of the model's kind.
-    if not tokenizer("a", add_special_tokens=False).input_ids:
-        raise click.ClickException(f"{name_or_path} has no tokenizer: save the model's tokenizer into the same folder")
     if adapter:
         model = _with_adapter(model, adapter)
     try:
         return model.to("cuda" if cuda else "cpu").eval(), tokenizer
     except torch.OutOfMemoryError:
         raise click.ClickException(f"{name_or_path} does not fit in the GPU's memory: choose a smaller model") from None
+
+
+def pretrained_tokenizer(name: str, local: bool) -> Any:
+    """The tokenizer and chat template of a model. Unless there is a terminal, this also ends all progress bars."""
+    import transformers
+
+    if not sys.stderr.isatty():
+        transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, local_files_only=local, trust_remote_code=False)
+    except Exception as error:  # transformers, the hub and tokenizers each have their own errors.
+        reason = " ".join(str(error).split())[:300] or type(error).__name__
+        raise click.ClickException(f"cannot load the tokenizer of {name}: {reason}") from None
+    # With no vocabulary file, transformers makes an empty tokenizer of the model's kind.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) or not tokenizer.encode("a", add_special_tokens=False):
+        raise click.ClickException(f"{name} has no tokenizer: save the model's tokenizer.json into the same folder")
+    return tokenizer
 
 
 def context_limit(model: Any) -> int | None:

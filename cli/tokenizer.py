@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from .models import is_local
+from .models import is_local, pretrained_tokenizer
 
 
 def load_tokenizer(name: str) -> Any:
@@ -25,21 +25,7 @@ def load_tokenizer(name: str) -> Any:
     # Otherwise transformers says that PyTorch is missing.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     with _hidden("torch"):
-        import transformers
-
-        if not sys.stderr.isatty():
-            transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-        try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                name, local_files_only=local, trust_remote_code=False
-            )
-        except Exception as error:  # transformers, the hub and tokenizers each have their own errors.
-            reason = " ".join(str(error).split())[:300] or type(error).__name__
-            raise click.ClickException(f"cannot load the tokenizer {name}: {reason}") from None
-    # With no vocabulary file, transformers makes an empty tokenizer of the model's kind.
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-        raise click.ClickException(f"{name} has no vocabulary: save the model's tokenizer.json into the same folder")
-    return tokenizer
+        return pretrained_tokenizer(name, local)
 
 
 @contextlib.contextmanager

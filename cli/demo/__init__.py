@@ -8,11 +8,9 @@ import click
 from click.core import ParameterSource
 
 from ...reports.transport import Transport
-from ..models import download_size, is_local
+from ..models import DEFAULT_MODEL, download_size, is_local
 from ..options import DURATION, SOURCE_NAME, flag, import_engine, interrupt_on_termination, require_engine
 from .sidecar import local_sidecar
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @click.command(short_help="Chat with a real model, or see why a recorded fleet misses.")
