@@ -40,8 +40,10 @@ class RequestState:
         self.reset()
         offset = 0
         for index, layer in self._layers.items():
-            vars(layer).update(_copied(self._facts.templates[index]))
-            for table, number, template in state_tensors(self._facts.templates[index]):
+            attributes = self._facts.templates[index]
+            empty_tables = {table: dict.fromkeys(attributes[table]) for table in (CONVOLUTIONS, RECURRENCES)}
+            vars(layer).update(_copied(attributes | empty_tables))
+            for table, number, template in state_tensors(attributes):
                 raw = torch.stack([row[offset : offset + template.nbytes] for row in rows])
                 vars(layer)[table][number] = raw.view(template.dtype).view(len(rows), *template.shape[1:])
                 offset += template.nbytes
