@@ -1,8 +1,14 @@
 """Settings for the engine's tests."""
 
 import pytest
+import torch
 
 from kvgauge.engine.blocks import persistence
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,6 @@
 import csv
 import os
 import shutil
-import signal
 import subprocess
 from pathlib import Path
 
@@ -150,14 +149,11 @@ def test_the_largest_numbers_do_not_overflow_and_a_panic_is_not_a_clean_end(buil
 
 def test_a_hung_sidecar_holds_nothing_up_and_loses_nothing(built):
     with SidecarProcess() as sidecar, RustDriver(built, sidecar.push_url) as driver:
-        sidecar.process.send_signal(signal.SIGSTOP)
-        try:
+        with sidecar.frozen():
             # If an update waited for the sidecar, these would take hours.
             driver.tell("update 1 100 80 20000", "drop 1", "update 2 200 2 1")
             assert driver.memory("VmHWM") < 32 * 2**20
             driver.wait_until(lambda: "cannot push reports" in driver.log())
-        finally:
-            sidecar.process.send_signal(signal.SIGCONT)
         driver.wait_until(lambda: "accepted again" in driver.log())
         assert scrape_at(sidecar, usage_of(200)).value("kvcache_demand_hits_total") == 300 + 2 * PLACE["demand_hits"]
 

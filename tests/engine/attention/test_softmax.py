@@ -15,9 +15,7 @@ from kvgauge.engine.layout.kinds import FullAttention, SlidingWindow
 from tests.engine.cuda_stand_in import FakeCuda
 from tests.engine.support import assert_same
 
-ON_A_GPU = pytest.param(
-    "cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
-)
+ON_A_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
 class Operations(TorchDispatchMode):

@@ -81,7 +81,6 @@ def test_late_copies_change_nothing(family, chance, monkeypatch, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 @pytest.mark.parametrize("family", ["llama", "gemma3", "deepseek_v3"])
 def test_on_cuda(family, tmp_path):
     model, ids = build(family).cuda(), tokens(300).cuda()
@@ -95,7 +94,6 @@ def test_on_cuda(family, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 @pytest.mark.parametrize("model_type", ["qwen3_next", "falcon_h1", "jamba", "gemma4_text", "llama4_text", "qwen3_vl"])
 def test_the_trial_of_models_on_cuda(model_type, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # Convolutions would round to ten bits.
@@ -104,7 +102,6 @@ def test_the_trial_of_models_on_cuda(model_type, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 0.02), (torch.bfloat16, 0.15)])
 def test_half_precision_on_cuda(dtype, tolerance):
     model, ids = build(dtype=dtype).cuda(), tokens(50).cuda()

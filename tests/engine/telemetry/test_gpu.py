@@ -96,7 +96,6 @@ def test_nothing_is_read_without_a_card(on_card):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 def test_nvml_knows_the_card_by_the_uuid_that_torch_gives():
     (reading,) = gpu.GpuReader().read(30, gpu._uuids(build().cuda().device)).values()
     assert reading["memory_used_bytes"] > 0

@@ -78,7 +78,6 @@ def test_shares_that_cannot_be_met(monkeypatch, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 def test_a_share_of_a_gpus_memory():
     model = build().cuda()
     free = torch.cuda.mem_get_info()[0]

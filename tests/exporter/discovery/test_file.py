@@ -1,7 +1,6 @@
 """Discovery from a file: its forms, its faults, and engines that come and go."""
 
 import json
-import signal
 import threading
 
 import pytest
@@ -200,9 +199,8 @@ def test_after_a_pause_of_the_sidecar_an_old_reading_is_absent_and_the_engine_is
             scrape_with(sidecar, {"a": 1})
             upstream.routes["/metrics"] = held
             assert asked.wait(30)
-            sidecar.process.send_signal(signal.SIGSTOP)
-            release.wait(3.7)  # Longer than both the timeout and a reading's life.
-            sidecar.process.send_signal(signal.SIGCONT)
+            with sidecar.frozen():
+                release.wait(3.7)  # Longer than both the timeout and a reading's life.
             page, [found] = sidecar.scrape(), status_of(sidecar)["sources"]
             release.set()
             scrape_with(sidecar, {"a": 1})

@@ -1,9 +1,9 @@
 """Discovery of pods on a real API server. No kubelet runs, so the tests set each pod's status themselves."""
 
 import asyncio
+import contextlib
 import json
 import os
-import signal
 import sys
 
 import pytest
@@ -153,18 +153,19 @@ def test_an_outage_keeps_the_targets_and_all_that_changed_meanwhile_is_found_wit
         engine.publisher.wait_for_subscriber()
         scrape_with(sidecar, {"outage/reborn": 1, "outage/gone": 1})
         cluster.api_server.kill()
+        frozen = contextlib.ExitStack()
         try:
             page = scrape_when(sidecar, lambda page: page.value(SUCCESS) == 0)
             assert page.by("source", "kvcache_source_up") == {"outage/reborn": 1, "outage/gone": 1}
             assert "The last targets are kept" in sidecar.log()
-            sidecar.process.send_signal(signal.SIGSTOP)  # So that it misses every change, and sees only the outcome.
+            frozen.enter_context(sidecar.frozen())  # So that it misses every change, and sees only the outcome.
         finally:
             cluster.resume()
-        collector.new_account()
-        collector.kubectl("delete", "pod", "reborn", "gone")
-        collector.pod("reborn", engine.web.port)
-        collector.pod("new", plain.port)
-        sidecar.process.send_signal(signal.SIGCONT)
+        with frozen:
+            collector.new_account()
+            collector.kubectl("delete", "pod", "reborn", "gone")
+            collector.pod("reborn", engine.web.port)
+            collector.pod("new", plain.port)
         assert scrape_with(sidecar, {"outage/reborn": 1, "outage/new": 1}).value(SUCCESS) == 1
         assert sidecar.log().count("following 'outage/reborn'") == 2, "another UID is another engine"
 
@@ -195,11 +196,8 @@ def test_a_connection_that_goes_silent_is_noticed(cluster, tmp_path, monkeypatch
     monkeypatch.setattr(kubernetes, "LONGEST_SILENCE", 0.5)
 
     async def steps(discovery, until):
-        cluster.api_server.process.send_signal(signal.SIGSTOP)
-        try:
+        with cluster.api_server.frozen():
             await until(lambda: discovery.problem)
-        finally:
-            cluster.api_server.process.send_signal(signal.SIGCONT)
         assert ("Timeout" in discovery.problem, len(discovery.engines)) == (True, 1)
         await until(lambda: not discovery.problem)
 

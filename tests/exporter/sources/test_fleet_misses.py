@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import signal
 
 import msgspec
 import pytest
@@ -40,13 +39,12 @@ def recorded_fleet(folder, paused=False):
         for engine in engines:
             engine.publisher.wait_for_subscriber()
         wait_for_lookups(sidecar, 0, 3)
-        sidecar.process.send_signal(signal.SIGSTOP if paused else signal.SIGCONT)
-        for step in steps[3:-3]:
-            if not isinstance(step.content, str):
-                engines[step.replica].publisher.send(step.content)
-        for step in steps[-3:]:
-            engines[step.replica].web.routes["/metrics"] = step.content
-        sidecar.process.send_signal(signal.SIGCONT)
+        with sidecar.frozen() if paused else contextlib.nullcontext():
+            for step in steps[3:-3]:
+                if not isinstance(step.content, str):
+                    engines[step.replica].publisher.send(step.content)
+            for step in steps[-3:]:
+                engines[step.replica].web.routes["/metrics"] = step.content
         sidecar.page = wait_for_lookups(sidecar, TRUTH[FLEET]["prompt_tokens"], 3)
         yield sidecar
 

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import random
-import signal
 import threading
 
 import msgspec
@@ -185,10 +184,9 @@ def test_a_backlog_on_many_sockets_takes_little_memory():
             publisher.wait_for_subscriber()
         sidecar.scrape()
         before = sidecar.memory("VmHWM")
-        sidecar.process.send_signal(signal.SIGSTOP)
-        for rank, publisher in enumerate(publishers):
-            publisher.send(*(batch(number, stored(number, token_ids=tokens), rank=rank) for number in range(batches)))
-        sidecar.process.send_signal(signal.SIGCONT)
+        with sidecar.frozen():
+            for rank, publisher in enumerate(publishers):
+                publisher.send(*(batch(at, stored(at, token_ids=tokens), rank=rank) for at in range(batches)))
         assert set(after(sidecar, ranks * batches).by("dp_rank", BLOCKS).values()) == {batches}
         assert sidecar.memory("VmHWM") - before < 16 * 2**20  # Of the 106 MiB that were sent.
 
