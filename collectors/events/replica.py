@@ -8,7 +8,7 @@ from .forecast.counters import ForecastCounters
 from .misses.account import MissAccount
 from .misses.comparison import Comparison
 from .misses.member import Member
-from .residency import add_residency, hides_removals, tier_counters
+from .residency import add_residency, tier_counters
 from .run import PublisherRun
 from .tracking.medium import StatedSize
 from .tracking.tier_counters import TierCounters
@@ -170,7 +170,8 @@ class Replica:
             reading.absent["forecast"] = self._why_absent(counts.queries)
             return
         host = tracker.host
-        has_host = host and host.entry_tokens and host.shares_hashes and not hides_removals(reading, host)
+        is_trusted = host and not host.hides_removals(reading.third_party_cache)
+        has_host = host and is_trusted and host.entry_tokens and host.shares_hashes
         reading.forecast = forecast.report(with_host=bool(has_host))
         if host and host.has_removed and not host.shares_hashes:
             reading.warnings.append("The host tier has no forecast: its hashes are not those of the device.")

@@ -36,14 +36,9 @@ def add_residency(reading: Reading, tracker: Tracker) -> None:
         )
 
 
-def hides_removals(reading: Reading, medium: Medium) -> bool:
-    """Whether a lower tier may be dropping blocks without an event."""
-    return medium.store_only or (reading.third_party_cache and medium.tier != "device" and not medium.has_removed)
-
-
 def _add_tier(reading: Reading, tracker: Tracker, tier: Tier, media: list[Medium]) -> str | None:
     report, device, first = reading.tier(tier), tracker.device, media[0]
-    if any(hides_removals(reading, medium) for medium in media):
+    if any(medium.hides_removals(reading.third_party_cache) for medium in media):
         return f"The {tier} tier's blocks are absent: it has announced stores but no removal, as some connectors do."
     if not all(map(tracker.blocks_in_entry, media)):
         return f"The {tier} tier's blocks are absent: its events do not say how many tokens each of them stands for."

@@ -157,7 +157,7 @@ class Member:
         """Whether a medium holds the blocks that it has announced, and holds them for this replica alone."""
         if medium is tracker.device:
             return tracker.is_one_list
-        hides_removals = medium.store_only or (self.third_party_cache and not medium.has_removed)
+        hides_removals = medium.hides_removals(self.third_party_cache)
         return medium.tier in ("host", "disk") and tracker.is_one_list and not hides_removals
 
     def _admit(self, index: BlockIndex, medium: Medium) -> Iterator[None]:

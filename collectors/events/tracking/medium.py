@@ -82,6 +82,10 @@ class Medium:
     def size_in_tokens(self) -> int:
         return self.size * self.entry_tokens
 
+    def hides_removals(self, third_party_cache: bool) -> bool:
+        """Whether it may be dropping blocks without an event, as a lower tier that is not the upstream's own may."""
+        return self.store_only or (third_party_cache and self.tier != "device" and not self.has_removed)
+
     def occupancy(self, evicts_only_when_full: bool, least_turnover: int) -> Occupancy | None:
         """What it holds, or ``None`` while that is unknown. ``least_turnover`` stands in for an unknown capacity."""
         contents, capacity = self.contents, self.capacity
