@@ -67,7 +67,7 @@ def _add_tier(reading: Reading, tracker: Tracker, tier: Tier, media: list[Medium
     if not capacity and tier == "host" and tracker.stated_tiers.own_host_tier:
         if not exact or first.contents.removed < first.size:
             return "The host tier's size and fill are absent: its page does not state them, as vLLM does from 0.34."
-        capacity, report.capacity_tokens = first.size, first.size * first.entry_tokens
+        capacity, report.capacity_tokens = first.size, first.size * first.entry_tokens or None
     if not entries and report.resident_ratio:  # The page's gauges can be left from before a flush.
         report.resident_ratio = None if reading.schedule.active_seqs else 0.0
     elif report.resident_ratio is None and capacity and entries <= capacity:

@@ -61,7 +61,7 @@ class Medium:
 
     @property
     def entry_tokens(self) -> int:
-        """An entry's length, or 0 if that is not known."""
+        """An entry's length, or 0 if that is not known, so that it adds nothing to sums. That 0 is never exported."""
         tokens, entries = self.stated
         return self.announced_tokens or (tokens // entries if tokens and entries else 0)
 

@@ -177,6 +177,15 @@ def test_a_host_tier_of_unstated_size_has_no_fill_until_it_has_turned_over():
     assert (page.value(CAPACITY, tier="host"), page.value(RESIDENT, tier="host")) == (3200, 0.75)
 
 
+def test_a_host_tier_has_no_capacity_in_tokens_if_nothing_gives_the_length_of_a_block():
+    page = vllm_page().partition("vllm:cache_config_info")[0] + OWN_HOST_TIER
+    follower = Follower(page)
+    follower.take(batch(0, stored(1, 2, medium="CPU", size=None)), batch(1, removed(1, 2, medium="CPU")))
+    follower.take(batch(2, stored(3, medium="CPU", size=None)))
+    page = follower.read(page)
+    assert (page.value(CAPACITY, tier="host"), page.value(RESIDENT, tier="host")) == (None, 0.5)
+
+
 def test_announced_hits_cannot_overfill_the_cache_between_two_pages():
     engine = ScriptedEngine()
     for _ in range(20):
