@@ -103,7 +103,8 @@ class PodDiscovery(Discovery):
             numbers = {each.name: each.containerPort for container in containers for each in container.ports or ()}
             if port not in numbers:
                 return f"The pod {source} has no port named {port}: check --discovery.kubernetes.port and the selector."
-            port = numbers[port]
+            if not 0 < (port := numbers[port]) < 65536:
+                return f"The pod {source} has a containerPort outside 1 to 65535: mend its port named {self._port}."
         if len(source) > MAX_NAME_LENGTH:
             return f"The pod {source} cannot be a source: with its namespace, it has over {MAX_NAME_LENGTH} characters."
         url = URL.build(scheme="http", host=pod.status.podIP, port=port, path="/metrics")

@@ -89,7 +89,7 @@ def _api_answers(_folder):
         ):
             await discovery.run()
         assert discovery.problem is None or "the API server" in discovery.problem, discovery.problem
-        return _check(discovery.engines or ()) and not discovery.problem
+        return _check(discovery.engines or ()) and not (discovery.problem or discovery.unusable)
 
     def pod(name, address):
         return {

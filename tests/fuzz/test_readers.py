@@ -26,10 +26,15 @@ def test_no_input_breaks_a_reader(name, tmp_path):
 
 
 DEEP = b"[" * 2000 + b"]" * 2000
+POD_WITH_A_BAD_PORT = (
+    b'{"metadata": {"name": "a"}, "status": {"podIP": "127.0.0.1"}, '
+    b'"spec": {"containers": [{"name": "a", "ports": [{"name": "http", "containerPort": 65536}]}]}}'
+)
 # Inputs that once ended in another error than the reader's own.
 FOUND = [
     ("push-answer", b'{"other": %s}' % DEEP),
     ("kubernetes-api", b'{"items": 1}'),
+    ("kubernetes-api", b'{"metadata": {"resourceVersion": "1"}, "items": [%s]}' % POD_WITH_A_BAD_PORT),
     ("model-config", b'{"hidden_size": %s}' % (b"9" * 5000)),
     ("recording", b"\xfd7zXZ\0"),
     ("lmcache-adapter", DEEP),
