@@ -44,7 +44,7 @@ def _batches(_folder):
     yield read, [frames[2] for frames in seeds]
 
 
-class _Step(msgspec.Struct, array_like=True):
+class _Arriving(msgspec.Struct, array_like=True):
     """A batch comes live, or only the replay socket keeps it. For a page, the number is its count of lookups."""
 
     kind: Literal["live", "kept", "page"]
@@ -101,7 +101,7 @@ async def _play(steps):
 def _streams(_folder):
     def read(data):
         try:
-            steps = msgspec.msgpack.decode(data, type=list[_Step])
+            steps = msgspec.msgpack.decode(data, type=list[_Arriving])
         except (msgspec.DecodeError, ValueError, TypeError, RecursionError):
             return False
         runner.run(_play(steps))
