@@ -62,12 +62,12 @@ def _layers(model: ConfigKeys) -> list[LayerCache]:
     shared = model.size("num_kv_shared_layers") or 0  # The last layers read the KV of earlier ones.
     if model.is_off("use_cla"):
         model.ignore("cla_share_factor")
-    layers = []
+    layers, names_indexed = [], any(kind in _INDEXED for kind in kinds)
     for layer, kind in enumerate(kinds):
         if (keys := _keys_of_layer(model, layer, kind)) is None:
             continue
         if not keys.is_off("use_mla") and keys.get("kv_lora_rank"):
-            indexed = kind in _INDEXED or (kind != _SLIDING and not any(each in _INDEXED for each in kinds))
+            indexed = kind in _INDEXED or (kind != _SLIDING and not names_indexed)
             cache = LayerCache(_latent_values(keys, layer), _indexer_width(keys, layer, indexed))
         elif kind in _INDEXED:
             raise UnsizedError(f"has {kind} layers without kv_lora_rank, whose indexer kvgauge does not know")
