@@ -23,7 +23,7 @@ _PUBLISHERS: dict[str, tuple[str, dict[str, object]]] = {
 _SWITCHES = {"--enable-prefix-caching": "vLLM", "--enable-metrics": "SGLang", "--metrics": "llama.cpp"}
 # An engine is offered one of these ranges of ports: the first half for its ranks' events, and the second for replay.
 # They lie below the ports that Linux and Kubernetes hand out. The count is prime, so 8000, 8100 and 9000 differ in it.
-_FIRST_PORT, _RANGES, _RANGE_SIZE = 20000, 127, 64
+_FIRST_PORT, _RANGES, _RANGE_SIZE = 21000, 127, 64
 # A pod has an address of its own, and these are the ports that the chart's NetworkPolicy opens.
 _POD_PORT, _USUAL_REPLAY_OFFSET = 5557, 100
 

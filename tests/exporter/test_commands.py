@@ -46,12 +46,12 @@ def offered(places, sentence=EVENTS_FIX):
     [
         (
             UpstreamPlace("a", LOCAL),
-            ("tcp://127.0.0.1:28064", "tcp://127.0.0.1:28096",
-             "--events.bind a=tcp://127.0.0.1:28064 --events.replay a=tcp://127.0.0.1:28096"),
+            ("tcp://127.0.0.1:29064", "tcp://127.0.0.1:29096",
+             "--events.bind a=tcp://127.0.0.1:29064 --events.replay a=tcp://127.0.0.1:29096"),
         ),
         (
             UpstreamPlace("a", REMOTE),
-            ("tcp://*:28064", "tcp://*:28096", "--events a=tcp://gpu-1:28064 --events.replay a=tcp://gpu-1:28096"),
+            ("tcp://*:29064", "tcp://*:29096", "--events a=tcp://gpu-1:29064 --events.replay a=tcp://gpu-1:29096"),
         ),
         (UpstreamPlace("a", REMOTE, is_discovered=True, is_pod=True), ("tcp://*:5557", "tcp://*:5657")),
         (UpstreamPlace("a", REMOTE, [Endpoints("tcp://gpu-1:7000")]), ("tcp://*:7000", None)),
@@ -69,11 +69,11 @@ def test_a_missing_replay_socket_is_added_beside_the_events():
 
 
 def test_engines_on_one_host_get_ports_of_their_own_which_stay_when_another_is_mended():
-    places = [UpstreamPlace(str(port), LOCAL.with_port(port)) for port in (8000, 8001, 8127, 30000, 20100)]
+    places = [UpstreamPlace(str(port), LOCAL.with_port(port)) for port in (8000, 8001, 8127, 30000, 21100)]
     before = offered(places)
     ports = sorted(int(endpoint.rpartition(":")[2]) for each in before for endpoint in each[:2])
     assert min(after - first for first, after in pairwise(ports)) >= 32
-    assert not any(0 <= 20100 - port < 32 for port in ports)
+    assert not any(0 <= 21100 - port < 32 for port in ports)
     places[0] = UpstreamPlace("8000", LOCAL, [Endpoints(*before[0][:2], bind=True)])
     assert offered(places)[1:] == before[1:]
 
