@@ -28,6 +28,8 @@ def decode_text(data: bytes, newline: str | None = "") -> str:
 
 def to_utf8(data: bytes) -> bytes:
     """``data`` as plain UTF-8, converted in pieces to save memory. Invalid bytes are left for the parser to judge."""
+    if json.detect_encoding(data) == "utf-8":  # Copying it would take as long as parsing it.
+        return data
     converted = io.BytesIO()
     output = io.TextIOWrapper(converted, "utf-8", "surrogateescape", newline="", write_through=True)
     shutil.copyfileobj(open_text(io.BufferedReader(io.BytesIO(data)), "surrogateescape", newline=""), output)

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import socket
 import ssl
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -56,35 +56,46 @@ class Listener:
     @contextlib.asynccontextmanager
     async def serving(self, sockets: list[socket.socket]) -> AsyncIterator[None]:
         await self._runner.setup()
-        self._tasks |= {asyncio.create_task(self._accept(listening)) for listening in sockets}
+        loop = asyncio.get_running_loop()
+        for listening in sockets:
+            listening.setblocking(False)
+            loop.add_reader(listening, self._accept, listening)
         try:
             yield
         finally:
+            for listening in sockets:
+                loop.remove_reader(listening)
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
             await self._runner.cleanup()
 
-    async def _accept(self, listening: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
-        listening.setblocking(False)
-        while True:
-            try:
-                connection, _ = await loop.sock_accept(listening)
-            except OSError as error:
-                _throttle.warning("accept", "cannot accept a connection: %s", error)
-                self._drop_oldest()
-                await asyncio.sleep(0.01)
-                continue
-            self._connections.pop(connection.fileno(), None)
-            if len(self._connections) >= MAX_CONNECTIONS:
-                self._drop_oldest(unless_fewer_than=MAX_CONNECTIONS)
-            timer = loop.call_later(FIRST_REQUEST_TIMEOUT, _hang_up, connection)
-            self._connections[connection.fileno()] = (connection, timer)
-            task = asyncio.create_task(self._adopt(connection))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
-            await asyncio.sleep(0)  # sock_accept does not yield while connections are waiting.
+    def _accept(self, listening: socket.socket) -> None:
+        """Take one connection. The event loop calls this in each of its turns while more are waiting."""
+        try:
+            connection, _ = listening.accept()
+        except BlockingIOError:
+            return
+        except OSError as error:
+            _throttle.warning("accept", "cannot accept a connection: %s", error)
+            self._drop_oldest()
+            asyncio.get_running_loop().remove_reader(listening)
+            self._start(self._accept_again_soon(listening))
+            return
+        self._connections.pop(connection.fileno(), None)
+        if len(self._connections) >= MAX_CONNECTIONS:
+            self._drop_oldest(unless_fewer_than=MAX_CONNECTIONS)
+        timer = asyncio.get_running_loop().call_later(FIRST_REQUEST_TIMEOUT, _hang_up, connection)
+        self._connections[connection.fileno()] = (connection, timer)
+        self._start(self._adopt(connection))
+
+    async def _accept_again_soon(self, listening: socket.socket) -> None:
+        await asyncio.sleep(0.01)
+        asyncio.get_running_loop().add_reader(listening, self._accept, listening)
+
+    def _start(self, work: Coroutine[None, None, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
 
     async def _adopt(self, connection: socket.socket) -> None:
         server = self._runner.server
