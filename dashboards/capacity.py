@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from .panels import COUNT, IDLE, RATE, RATIO, SECONDS, Panel, build, graph, number
+from .panels import BLOCK_RATE, COUNT, IDLE, RATIO, SECONDS, Panel, build, graph, number
 from .promql import PINNED, RESIDENT, Scope, ratio, total
 from .scopes import GRAPH, NOW
 
@@ -48,7 +48,7 @@ def _at(scale: str, title: str) -> Panel:
     smaller = " KV events cannot show this for a smaller cache." if float(scale) < 1 else ""
     description = f"The hit ratio that a cache {scale} times as large would have had over the time shown."
     query = _comparable(_RANGE, f'scale="{scale}"')
-    return number(title, description + _ASSUMES + smaller, RATIO, query, empty=IDLE)
+    return number(title, description + _ASSUMES + smaller, RATIO, query, empty="not reported by all, or idle")
 
 
 def _one_tier_alone() -> list[Panel]:
@@ -88,7 +88,7 @@ def _likely_low() -> Panel:
         "their queue, which the forecast leaves out, so it is likely low for them, most of all at twice the size.",
         COUNT,
         total(f"({congested}) and ignoring (state) {_RANGE.series(_QUERIES)}"),
-        bad=True,
+        warn_from=1,
     )
 
 
@@ -102,7 +102,7 @@ def capacity() -> str:
         _at("0.25", "At a quarter"),
         _at("0.5", "At half"),
         number(
-            "Hit ratio now",
+            "At the present size",
             "The share of prompt tokens served from the cache over the time shown. "
             "If any source has a forecast, only those that have one count.",
             RATIO,
@@ -119,14 +119,16 @@ def capacity() -> str:
             "Hit ratio at each size",
             "When would more memory have paid? Where the lines meet, it buys nothing." + _ASSUMES,
             RATIO,
-            {"measured": _measured(GRAPH), "{{scale}}x": _comparable(GRAPH)},
+            {"{{scale}}x": _comparable(GRAPH), "measured": _measured(GRAPH)},
+            reference="measured",
             empty=IDLE,
         ),
         graph(
             "The forecast beside the truth",
             "How far can the forecast be trusted? Its figure for the present size, beside what those sources measured.",
             RATIO,
-            {"measured": GRAPH.hit_ratio(among=GRAPH.series(_HITS, own_size)), "forecast": _forecast(GRAPH, own_size)},
+            {"forecast": _forecast(GRAPH, own_size), "measured": GRAPH.hit_ratio(among=GRAPH.series(_HITS, own_size))},
+            reference="measured",
             empty=IDLE,
         ),
     ]
@@ -156,7 +158,7 @@ def capacity() -> str:
         graph(
             "Blocks stored and removed",
             "Is the cache still filling, or turning over? Once it is full the lines meet. It needs KV events.",
-            RATE,
+            BLOCK_RATE,
             {
                 f"{{{{tier}}}} {what}": GRAPH.sum(f"kvcache_tier_{what}_blocks_total", "tier")
                 for what in ("stored", "removed")
@@ -167,7 +169,8 @@ def capacity() -> str:
         "capacity",
         "What hit ratio a larger or smaller KV cache would have, and how long blocks live in this one.",
         {
-            "Hit ratio against size": [sizes, [*_one_tier_alone(), _likely_low()], history],
+            "Hit ratio against size": [sizes[:3], [*sizes[3:], _likely_low()], history],
+            "Only the sources with a host tier": [_one_tier_alone()],
             "Space and turnover": [space, turnover],
         },
     )

@@ -10,7 +10,7 @@ from .scopes import GRAPH, NOW
 _GRAPH, _NOW = (replace(scope, matchers=(*scope.matchers, 'layer=~"$layer"')) for scope in (GRAPH, NOW))
 # Layer 3 of one model has nothing to do with layer 3 of another.
 _EACH = "model, layer"
-_LEGEND = "{{model}} {{layer}}"
+_LEGEND = "{{model}} layer {{layer}}"
 
 
 def _column(title: str, unit: str, name: str, *matchers: str, how: str = "sum") -> Column:

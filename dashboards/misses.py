@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from ..reports.types import MissCause
-from .panels import COUNT, HIT, IDLE, RATE, RATIO, Column, Panel, build, graph, listing, number
+from .panels import COUNT, HIT, IDLE, RATIO, TOKEN_RATE, TOKENS, Column, Panel, build, graph, listing, number
 from .promql import CACHE, Scope, ratio, total
-from .scopes import EACH_SOURCE, GRAPH, NOW, SOURCE_LEGEND, SOURCES, located
+from .scopes import EACH_SOURCE, GRAPH, NOW, SOURCE_LEGEND, SOURCES, located, without_repeated_source
 
 _TRACKED, _MISSED = "kvcache_miss_query_tokens_total", "kvcache_miss_tokens_total"
 _RANGE = replace(NOW, window="$__range")
@@ -101,7 +101,7 @@ def _summary() -> list[Panel]:
 def _by_replica() -> list[Panel]:
     return [
         graph(
-            f"{title} by replica",
+            f"{title}, for each replica",
             f"Each replica's share of prompt tokens {meaning}",
             RATIO,
             {SOURCE_LEGEND: located(_share(GRAPH, cause, EACH_SOURCE))},
@@ -112,35 +112,40 @@ def _by_replica() -> list[Panel]:
     ]
 
 
-def _coverage() -> list[Panel]:
+def _coverage() -> list[list[Panel]]:
     # A source that is down may never have named its model.
     absent = _once(SOURCES, "kvcache_signal_absent", 'signal="miss_causes"', 'model=~"$model|"')
     absent += f" unless on ({_POD}) {SOURCES.series(_TRACKED, _COLLECTOR)}"
     labels = ("reason", "model", "namespace", "pod", "source")
-    return [
+    measured = [
         graph(
             "Tokens tracked",
             "How much of the traffic do the shares above speak for? Tokens are not tracked while kvgauge warms up, "
             "after it lost KV events, or on a replica without them.",
-            RATE,
-            {"looked up": GRAPH.queries(), "tracked": _tracked(GRAPH)},
+            TOKEN_RATE,
+            {"tracked": _tracked(GRAPH), "looked up": GRAPH.queries()},
+            reference="looked up",
         ),
-        graph(
+        listing(
             "Replicas that measure each cause",
             "Where a cause has fewer replicas than first_seen, its share of all tokens is a lower bound: "
             "the other replicas count those tokens under another cause.",
-            COUNT,
-            {"{{cause}}": total(_counted(GRAPH, GRAPH.series(_MISSED)), "cause", "count")},
+            ("cause",),
+            Column("replicas", COUNT, total(_counted(NOW, NOW.series(_MISSED)), "cause", "count")),
+            sort="cause",
         ),
+    ]
+    why_absent = [
         listing(
             "Why causes are absent",
             "Which sources give no causes, and why? The status page and `kvgauge doctor` name the fix.",
             labels,
-            Column("ranks", COUNT, total(absent, ", ".join(labels), "count")),
+            Column("ranks", COUNT, total(without_repeated_source(absent), ", ".join(labels), "count")),
             sort="reason",
             empty="none, or not reported",
-        ),
+        ).height(6),
     ]
+    return [measured, why_absent]
 
 
 def misses() -> str:
@@ -159,7 +164,7 @@ def misses() -> str:
         graph(
             "Prompt tokens by outcome",
             "How much traffic is behind each share?",
-            RATE,
+            TOKEN_RATE,
             {HIT: _hit(GRAPH), "{{cause}}": _missed(GRAPH, "cause")},
         ),
     ]
@@ -169,14 +174,14 @@ def misses() -> str:
         ("namespace", "model"),
         *(Column(title, RATIO, _share(_RANGE, cause, "namespace, model")) for cause, (title, _) in _OUTCOMES.items()),
         sort="Hit",
-    )
+    ).height(6)
     details = [
         graph(
             "Estimated prefill seconds by cause",
             "What does each cause cost, in seconds of prefill a second? This is an estimate: its tokens, times the "
             "model's mean prefill time for a token. That is the wall time of requests, which overlap, so it is not "
             "GPU time. A model that reports no prefill time is left out.",
-            COUNT,
+            "count:s/s",
             {"{{cause}}": _prefill_seconds()},
             empty=IDLE,
         ),
@@ -185,27 +190,27 @@ def misses() -> str:
             "How many tokens into a prompt does a changed_prefix miss begin? Look there for a timestamp, a name or "
             "an id. The figure is only as fine as its bucket, and each bucket is twice the last. "
             "It needs --events.inspect-tokens.",
-            COUNT,
+            TOKENS,
             {"earliest tenth": _position(0.1), "median": _position(0.5), "latest tenth": _position(0.9)},
             empty="no change, or not reported",
         ),
-        graph(
-            "Duplicate blocks",
-            "How many blocks on each device does another replica's device hold too? Shared system prompts belong "
-            "everywhere. Beyond those, copies take memory that prefix-aware routing would free.",
-            COUNT,
-            {SOURCE_LEGEND: located(total(_once(GRAPH, "kvcache_duplicate_blocks"), EACH_SOURCE, "max"))},
-            empty="one replica, or not reported",
-        ),
     ]
-    summary, replicas = _summary(), _by_replica()
+    duplicates = graph(
+        "Duplicate blocks",
+        "How many blocks on each device does another replica's device hold too? Shared system prompts belong "
+        "everywhere. Beyond those, copies take memory that prefix-aware routing would free.",
+        COUNT,
+        {SOURCE_LEGEND: located(total(_once(GRAPH, "kvcache_duplicate_blocks"), EACH_SOURCE, "max"))},
+        empty="one replica, or not reported",
+    )
+    summary, replicas = _summary(), [*_by_replica(), duplicates]
     return build(
         "misses",
         "Why prompt tokens miss the KV cache: routing, too little memory, restarts, or prompts that change early.",
         {
             "Outcomes": [summary[:4], summary[4:], outcomes, [models]],
             "Cost and clues": [details],
-            "Each replica": [replicas[:4], replicas[4:]],
-            "What is measured": [_coverage()],
+            "Each replica": [replicas[first : first + 2] for first in range(0, len(replicas), 2)],
+            "What is measured": _coverage(),
         },
     )

@@ -1,8 +1,24 @@
 """The Overview dashboard: how full a fleet's caches are, their hit ratio, and which sources are not reporting."""
 
-from .panels import BYTE_RATE, COUNT, IDLE, RATE, RATIO, SECONDS, Column, Panel, build, graph, listing, number
+from .panels import (
+    BYTE_RATE,
+    COUNT,
+    IDLE,
+    RATE,
+    RATIO,
+    SECONDS,
+    SOURCES_HEIGHT,
+    TOKEN_RATE,
+    YES_OR_NO,
+    Column,
+    Panel,
+    build,
+    graph,
+    listing,
+    number,
+)
 from .promql import CACHE, PINNED, RESIDENT, SOURCE, TARGET, ratio, total
-from .scopes import EACH_SOURCE, GRAPH, NOW, SOURCE_LEGEND, SOURCES, TARGETS, located
+from .scopes import EACH_SOURCE, GRAPH, NOW, SOURCE_LEGEND, SOURCES, TARGETS, located, without_repeated_source
 
 _DEVICE = 'tier="device"'
 _USAGE = GRAPH.series("kvcache_usage_ratio")
@@ -46,6 +62,7 @@ def overview() -> str:
             "It is weighted by capacity if every source gives one.",
             RATIO,
             NOW.fill(PINNED, "", _DEVICE),
+            warn_from=0.9,
         ),
         number(
             "Resident",
@@ -87,10 +104,10 @@ def overview() -> str:
         number(
             "Sources down",
             "Sources that have gone silent, cannot be read, or are expected and have not reported. "
-            "The table below says which.",
+            "The table Sources, under Reporting, says which.",
             COUNT,
             total(f"1 - {_UP}"),
-            bad=True,
+            warn_from=1,
         ),
         number(
             "Sidecars down",
@@ -98,7 +115,7 @@ def overview() -> str:
             "Their sources count as neither up nor down.",
             COUNT,
             total(f"1 - {_SIDECARS}"),
-            bad=True,
+            warn_from=1,
         ),
         number(
             "Pods left out",
@@ -106,7 +123,7 @@ def overview() -> str:
             "or the source has no such figure.",
             COUNT,
             _PODS_LEFT_OUT,
-            bad=True,
+            warn_from=1,
         ),
     ]
     space = [
@@ -124,20 +141,6 @@ def overview() -> str:
             {"{{tier}}": GRAPH.fill(RESIDENT, "tier")},
         ),
         graph(
-            "Usage by source",
-            "What does each source itself call usage? Some mean pinned space and some resident, so it is not averaged.",
-            RATIO,
-            {SOURCE_LEGEND: located(total(_USAGE, EACH_SOURCE, "max"))},
-        ),
-    ]
-    pressure = [
-        graph(
-            "Pinned by source",
-            "Is the load even? One source far above the rest points at routing, and not at cache size.",
-            RATIO,
-            {SOURCE_LEGEND: located(total(GRAPH.series(PINNED, _DEVICE), EACH_SOURCE, "max"))},
-        ),
-        graph(
             "Sequences",
             "How many sequences run, and how many wait?",
             COUNT,
@@ -148,6 +151,20 @@ def overview() -> str:
             "Are running sequences being stopped to free space? Each has to be computed or loaded again.",
             RATE,
             {"sequences": GRAPH.sum("kvcache_preemptions_total")},
+        ),
+    ]
+    space_by_source = [
+        graph(
+            "Pinned by source",
+            "Is the load even? One source far above the rest points at routing, and not at cache size.",
+            RATIO,
+            {SOURCE_LEGEND: located(total(GRAPH.series(PINNED, _DEVICE), EACH_SOURCE, "max"))},
+        ),
+        graph(
+            "Usage by source",
+            "What does each source itself call usage? Some mean pinned space and some resident, so it is not averaged.",
+            RATIO,
+            {SOURCE_LEGEND: located(total(_USAGE, EACH_SOURCE, "max"))},
         ),
     ]
     reuse = [
@@ -161,7 +178,21 @@ def overview() -> str:
                 "all tiers": GRAPH.hit_ratio(),
             },
             empty=IDLE,
+            reference="all tiers",
         ),
+        graph(
+            "Prompt tokens",
+            "How much traffic is behind the hit ratio, and how fast are cached tokens dropped to make room? "
+            "Not every source reports the tokens that it drops.",
+            TOKEN_RATE,
+            {
+                "looked up": GRAPH.queries(),
+                "hit": GRAPH.hits(),
+                "evicted, where reported": GRAPH.sum("kvcache_evicted_tokens_total"),
+            },
+        ),
+    ]
+    reuse_by_source = [
         graph(
             "Hit ratio by source",
             "Does every source get reusable traffic? A new pod starts low, and should catch up.",
@@ -170,17 +201,18 @@ def overview() -> str:
             empty=IDLE,
         ),
         graph(
-            "Prompt tokens",
-            "How much traffic is behind the hit ratio, and how fast are cached tokens dropped to make room?",
-            RATE,
-            {"looked up": GRAPH.queries(), "hit": GRAPH.hits(), "evicted": GRAPH.sum("kvcache_evicted_tokens_total")},
+            "First token by source",
+            "Which source is slow? Compare it with the hit ratio by source.",
+            SECONDS,
+            {SOURCE_LEGEND: located(GRAPH.mean(_FIRST_TOKEN, EACH_SOURCE))},
+            empty=IDLE,
         ),
     ]
     sources = listing(
         "Sources",
         "Who is not reporting, and why? Those that are down come first.",
         _STATE_LABELS,
-        Column("up", "bool_yes_no", total(_STATES, ", ".join(_STATE_LABELS), "min")),
+        Column("up", YES_OR_NO, total(without_repeated_source(_STATES), ", ".join(_STATE_LABELS), "min")),
         sort="up",
     )
     gaps = [
@@ -188,10 +220,10 @@ def overview() -> str:
             "Signals that are absent",
             "Why is a panel empty, though its source is up? `kvgauge doctor` names the flag that would fill it.",
             ("signal", "reason", "source", "model"),
-            Column("sources", COUNT, total(_ABSENT, "signal, reason, source, model", "count")),
+            Column("sources", COUNT, total(without_repeated_source(_ABSENT), "signal, reason, source, model", "count")),
             sort="signal",
             empty="none, or not reported",
-        ),
+        ).height(SOURCES_HEIGHT),
         graph(
             "Age of the last report",
             "How fresh are these figures? A pushed report stops being served at the TTL.",
@@ -204,8 +236,8 @@ def overview() -> str:
         "How full the KV caches of a fleet are, whether they pay, and who is not reporting.",
         {
             "Now": [now, health],
-            "Space": [space, pressure],
-            "Reuse and time": [reuse, _times()],
+            "Space": [space, space_by_source],
+            "Reuse and time": [reuse + _times(), reuse_by_source],
             "Reporting": [[sources], gaps],
             "GPUs": [_gpus()],
         },
@@ -231,18 +263,11 @@ def _times() -> list[Panel]:
             empty=IDLE,
         ),
         graph(
-            "First token by source",
-            "Which source is slow? Compare it with the hit ratio by source, above.",
-            SECONDS,
-            {SOURCE_LEGEND: located(GRAPH.mean(_FIRST_TOKEN, EACH_SOURCE))},
-            empty=IDLE,
-        ),
-        graph(
             "Cost of a miss",
             "How long does a request spend in prefill for every 1,000 tokens that missed? If this holds still while "
             "prefill grows, more tokens are missing. If it grows too, the engine itself has slowed.",
             SECONDS,
-            {"1,000 tokens": f"1000 * {seconds_per(tokens)}"},
+            {"prefill of 1,000 tokens": f"1000 * {seconds_per(tokens)}"},
             empty=IDLE,
         ),
     ]

@@ -20,7 +20,10 @@ Panel = stat.Panel | timeseries.Panel | table.Panel
 NOT_REPORTED = "not reported"
 IDLE = "idle or not reported"
 HIT = "hit"  # The legend of the hits, beside the causes of misses.
-RATIO, BYTES, BYTE_RATE, COUNT, RATE, SECONDS = "percentunit", "bytes", "binBps", "short", "cps", "s"
+RATIO, BYTES, BYTE_RATE, COUNT, SECONDS, YES_OR_NO = "percentunit", "bytes", "binBps", "short", "s", "bool_yes_no"
+# Grafana's own unit for a rate is written "c/s". After "count:" comes a name of our choice.
+TOKENS, TOKEN_RATE, BLOCK_RATE, RATE = "count:tokens", "count:tokens/s", "count:blocks/s", "count:/s"
+SOURCES_HEIGHT = 10  # A legend that names sources takes several lines.
 
 _TAG = "kvgauge"
 _WIDTH, _HEIGHT = 24, 9
@@ -29,8 +32,30 @@ _TIER_COLORS = dict(zip(HIT_TIERS, ("blue", "green", "orange", "purple", "yellow
 _OUTCOME_COLORS = dict(
     zip((HIT, *get_args(MissCause)), ("green", "yellow", "blue", "red", "orange", "purple", "gray"), strict=True)
 )
-# Pods' names differ at their ends, which a column of the usual width cuts off.
-_COLUMN_PIXELS = {"pod": 340, "dp_rank": 100, "up": 80}
+# The other columns share what is left. A longer name is wrapped, since the names of pods differ only at their ends.
+_COLUMN_PIXELS = {
+    "pod": 280,
+    "source": 170,
+    "model": 190,
+    "state": 165,
+    "dp_rank": 100,
+    "backend": 110,
+    "layer": 90,
+    "sources": 100,
+    "up": 70,
+}
+_LABEL_STYLE = {"custom.filterable": True, "custom.wrapText": True}
+_COLUMN_STYLES: dict[str, dict[str, object]] = {
+    RATIO: {"decimals": 1},
+    YES_OR_NO: {
+        "custom.cellOptions": {"type": "color-text"},
+        "thresholds": {
+            "mode": "absolute",
+            "steps": [{"value": None, "color": "orange"}, {"value": 1, "color": "text"}],
+        },
+    },
+}
+_DASHED = {"custom.lineStyle": {"fill": "dash", "dash": [6, 6]}}
 
 
 class Column(NamedTuple):
@@ -42,14 +67,14 @@ class Column(NamedTuple):
 
 
 def number(
-    title: str, description: str, unit: str, query: str, *, empty: str = NOT_REPORTED, bad: bool = False
+    title: str, description: str, unit: str, query: str, *, empty: str = NOT_REPORTED, warn_from: float | None = None
 ) -> Panel:
     """A panel with one current figure. A range query would go on showing a dead source's last value.
 
-    With ``bad``, anything above 0 is drawn as a warning.
+    A figure of ``warn_from`` or more is drawn as a warning.
     """
-    steps = [model.Threshold(color="text"), *([model.Threshold(value=1, color="orange")] if bad else [])]
-    return (
+    steps = [model.Threshold(color="text"), *([model.Threshold(value=warn_from, color="orange")] if warn_from else [])]
+    panel = (
         stat.Panel()
         .title(title)
         .description(description)
@@ -61,14 +86,23 @@ def number(
         .thresholds(dashboard.ThresholdsConfig().mode(model.ThresholdsMode.ABSOLUTE).steps(steps))
         .with_target(_query(0, query).instant())
     )
+    return panel.decimals(1) if unit == RATIO else panel
 
 
 def graph(
-    title: str, description: str, unit: str, lines: Mapping[str, str], *, empty: str = NOT_REPORTED, top: float = 1
+    title: str,
+    description: str,
+    unit: str,
+    lines: Mapping[str, str],
+    *,
+    empty: str = NOT_REPORTED,
+    top: float = 1,
+    reference: str | None = None,
 ) -> Panel:
     """A graph. ``lines`` maps legends to queries. They are never stacked, since a stack draws a missing member as 0.
 
-    A ratio's axis reaches at least ``top``.
+    A ratio's axis reaches at least ``top``. ``reference`` is the legend of a line that the others often coincide with.
+    It is dashed, and should come last, so that neither hides the other.
     """
     panel = (
         timeseries.Panel()
@@ -87,8 +121,14 @@ def graph(
     )
     if unit == RATIO:
         panel.axis_soft_max(top)
+    elif unit in (RATE, BLOCK_RATE):
+        panel.axis_soft_max(0.1)  # Grafana would give a line of zeros an axis up to 100.
     for index, (legend, query) in enumerate(lines.items()):
         panel.with_target(_query(index, query).range().legend_format(legend))
+    if reference:
+        panel.override_by_name(reference, _properties(color={"mode": "fixed", "fixedColor": "text"}, **_DASHED))
+    if any("{{where}}" in legend for legend in lines):
+        panel.height(SOURCES_HEIGHT)
     if "{{cause}}" in lines:
         for outcome, color in _OUTCOME_COLORS.items():
             panel.override_by_name(outcome, _properties(color={"mode": "fixed", "fixedColor": color}))
@@ -99,8 +139,7 @@ def graph(
         for tier, color in _TIER_COLORS.items():
             panel.override_by_regexp(f"/.*\\b{tier}\\b.*/", _properties(color={"mode": "fixed", "fixedColor": color}))
         for legend in by_tier[1:]:
-            dashed = _properties(**{"custom.lineStyle": {"fill": "dash", "dash": [6, 6]}})
-            panel.override_by_query(ascii_uppercase[list(lines).index(legend)], dashed)
+            panel.override_by_query(ascii_uppercase[list(lines).index(legend)], _properties(**_DASHED))
     return panel
 
 
@@ -114,20 +153,13 @@ def listing(
         "indexByName": {name: index for index, name in enumerate([*labels, *fields])},
         "renameByName": {field: column.title for field, column in zip(fields, columns, strict=True)},
     }
-    panel = (
-        table.Panel()
-        .title(title)
-        .description(description)
-        .height(_HEIGHT)
-        .no_value(empty)
-        .filterable(True)
-        .min_width(100)
-    )
+    panel = table.Panel().title(title).description(description).height(_HEIGHT).no_value(empty).min_width(100)
     for index, column in enumerate(columns):
         panel.with_target(_query(index, column.query).instant().format(PromQueryFormat.TABLE))
-        panel.override_by_name(column.title, _properties(unit=column.unit))
+        style = {"unit": column.unit, "custom.wrapHeaderText": True, **_COLUMN_STYLES.get(column.unit, {})}
+        panel.override_by_name(column.title, _properties(**style))
     for label in labels:
-        panel.override_by_name(label, _properties(noValue="-", unit="string"))
+        panel.override_by_name(label, _properties(noValue="-", unit="string", **_LABEL_STYLE))
     for name, width in _COLUMN_PIXELS.items():
         if name in (*labels, *(column.title for column in columns)):
             panel.override_by_name(name, _properties(**{"custom.width": width}))
@@ -156,7 +188,13 @@ def build(name: str, description: str, rows: Mapping[str, Sequence[Sequence[Pane
             .include_vars(True)
             .keep_time(True)
         )
-        .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
+        .with_variable(
+            dashboard.DatasourceVariable("datasource")
+            .label("Data source")
+            .type("prometheus")
+            # Without exactly this choice, Grafana takes the first by name, and not its default data source.
+            .current(model.VariableOption(text="default", value="default"))
+        )
     )
     # A collector's own series name its pod, and those of its sources name their engines' pods.
     names = '__name__=~"kvgauge_build_info|kvcache_source_up"'

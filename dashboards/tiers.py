@@ -1,6 +1,6 @@
 """The Tiers dashboard: what each tier holds, what moves, and what that costs."""
 
-from .panels import BYTE_RATE, BYTES, COUNT, IDLE, RATE, RATIO, Panel, build, graph
+from .panels import BLOCK_RATE, BYTE_RATE, BYTES, COUNT, IDLE, RATE, RATIO, Panel, build, graph
 from .promql import ratio, total
 from .scopes import EACH_SOURCE, GRAPH, SOURCE_LEGEND, located
 
@@ -22,7 +22,8 @@ def _contents() -> list[list[Panel]]:
             ),
             graph(
                 "Blocks in each tier",
-                "How are blocks spread over the tiers? One on its way down counts in both.",
+                "How are blocks spread over the tiers? One on its way down counts in both. "
+                "Sources may differ in the size of a block.",
                 COUNT,
                 {"{{tier}}": GRAPH.sum("kvcache_tier_blocks", "tier")},
             ),
@@ -71,9 +72,17 @@ def _transfers() -> list[list[Panel]]:
                 top=0.2,
             ),
             graph(
+                "Disk queue peak",
+                "Has a source's disk queue ever filled? Its highest occupancy, as a share of its capacity.",
+                RATIO,
+                {SOURCE_LEGEND: located(total(_queue_peak(), EACH_SOURCE, "max"))},
+            ),
+        ],
+        [
+            graph(
                 "Blocks moved",
                 "Which tiers trade blocks with the device? Heavy traffic with long waits is thrashing.",
-                RATE,
+                BLOCK_RATE,
                 {
                     "up from {{tier}}": GRAPH.sum("kvcache_promotions_total", "tier"),
                     "down to {{tier}}": GRAPH.sum("kvcache_demotions_total", "tier"),
@@ -85,8 +94,6 @@ def _transfers() -> list[list[Panel]]:
                 BYTE_RATE,
                 {"all tiers": GRAPH.sum("kvcache_transfer_bytes_total")},
             ),
-        ],
-        [
             graph(
                 "Needed blocks found on the device",
                 "Does the working set fit? Each of the rest had to be promoted first.",
@@ -97,17 +104,17 @@ def _transfers() -> list[list[Panel]]:
             graph(
                 "Needed blocks that were late",
                 "How often was a block not on the device, and how often was it still on its way?",
-                RATE,
+                BLOCK_RATE,
                 {"promoted": total(misses), "still in transfer": GRAPH.sum("kvcache_in_flight_waits_total")},
             ),
+        ],
+        [
             graph(
                 "Blocks in transfer",
                 "Are writes keeping up? A line that does not come back down is a backlog.",
                 COUNT,
                 {"{{operation}}": GRAPH.sum("kvcache_in_flight_blocks", "operation")},
             ),
-        ],
-        [
             graph(
                 "Host memory held by transfers",
                 "How much host memory do unfinished transfers tie up, and what is the most for any one source?",
@@ -116,12 +123,6 @@ def _transfers() -> list[list[Panel]]:
                     "{{operation}}": GRAPH.sum("kvcache_in_flight_bytes", "operation"),
                     "{{operation}} peak": _highest("kvcache_in_flight_peak_bytes", "operation"),
                 },
-            ),
-            graph(
-                "Disk queue peak",
-                "Has a source's disk queue ever filled? Its highest occupancy, as a share of its capacity.",
-                RATIO,
-                {SOURCE_LEGEND: located(total(_queue_peak(), EACH_SOURCE, "max"))},
             ),
             graph(
                 "Disk queue backpressure",
@@ -142,13 +143,13 @@ def _turnover() -> list[Panel]:
         graph(
             "Blocks made",
             "How fast does new KV arrive?",
-            RATE,
+            BLOCK_RATE,
             {"begun": GRAPH.sum("kvcache_tail_allocations_total"), "sealed": GRAPH.sum("kvcache_block_seals_total")},
         ),
         graph(
             "Blocks dropped",
             "Is reusable data being lost? Evicted blocks found no room; those past the window are no loss.",
-            RATE,
+            BLOCK_RATE,
             {
                 "evicted": GRAPH.sum("kvcache_evicted_blocks_total"),
                 "past the window": GRAPH.sum("kvcache_discarded_sliding_blocks_total"),
@@ -159,6 +160,7 @@ def _turnover() -> list[Panel]:
             "Do transfers, saves or loads fail? A cancellation is no fault: its sequence was reset or cropped.",
             RATE,
             {"failed": GRAPH.sum("kvcache_failures_total"), "cancelled": GRAPH.sum("kvcache_cancellations_total")},
+            reference="cancelled",
         ),
     ]
 
@@ -200,7 +202,7 @@ def _attention() -> list[Panel]:
         graph(
             "Blocks read by attention",
             "In how many pieces is it read? Many blocks for few bytes argue for larger blocks.",
-            RATE,
+            BLOCK_RATE,
             {"{{phase}}": GRAPH.sum("kvcache_full_attention_blocks_total", "phase")},
         ),
         graph(

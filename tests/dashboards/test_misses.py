@@ -35,7 +35,7 @@ def test_every_cause_has_a_figure_and_a_graph():
 def test_shares_are_by_tokens_and_a_cause_that_nobody_measures_has_no_figure(expect):
     fleet = replica("a", 900, evicted=90, cleared=0, first_seen=180) | replica("b", 100, evicted=60, first_seen=20)
     untracked = {f"kvcache_prefix_query_tokens_total{{{labels('c')}}}": "0+9000x20"}
-    [by_replica] = queries("misses/Evicted by replica").values()
+    [by_replica] = queries("misses/Evicted, for each replica").values()
     results = {
         HIT_SHARE: 0.65,
         CAUSE_SHARES: by_cause(evicted=0.15, cleared=0, first_seen=0.2),
@@ -43,7 +43,7 @@ def test_shares_are_by_tokens_and_a_cause_that_nobody_measures_has_no_figure(exp
         "misses/Hit": 0.65,
         "misses/Cleared": 0,
         "misses/On another replica": None,
-        "misses/Changed prefix by replica": None,
+        "misses/Changed prefix, for each replica": None,
         "misses/Replicas that measure each cause": by_cause(evicted=2, cleared=1, first_seen=2),
     }
     expect(fleet | untracked, results)

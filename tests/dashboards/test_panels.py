@@ -87,7 +87,7 @@ def test_a_source_that_died_two_minutes_ago_is_in_no_stat_and_its_rates_have_end
         "overview/Resident",
         "overview/Hit ratio",
         "overview/Preemptions",
-        "capacity/Hit ratio now",
+        "capacity/At the present size",
         "capacity/At twice",
     ]
     expect(fleet, dict.fromkeys(titles))
@@ -129,6 +129,17 @@ def test_the_table_of_sources_says_who_is_down_and_why(expect):
     expect(fleet, {f"sum by (pod, state) ({queries('overview/Sources')['A']})": rows})
 
 
+def test_a_legend_names_a_rank_as_such_and_does_not_repeat_the_pod_as_a_collectors_source(expect):
+    series = {
+        'kvcache_usage_ratio{pod="a", source="n/a", via="collector", dp_rank="1"}': "0.1x20",
+        'kvcache_usage_ratio{pod="b", source="team/b"}': "0.2x20",
+        'kvcache_usage_ratio{pod="c", source="pushed", via="collector"}': "0.3x20",
+    }
+    [query] = queries("overview/Usage by source").values()
+    legends = {'where="a", rank="rank 1"': 0.1, 'where="b", source="team/b"': 0.2, 'where="c", source="pushed"': 0.3}
+    expect(series, {f"sum by (where, source, rank) ({query})": legends})
+
+
 def test_a_legend_names_the_pod_or_else_the_instance(expect):
     series = pod("a", usage_ratio="0.1x20") | {'kvcache_usage_ratio{instance="host:19840", source="engine"}': "0.2x20"}
     [query] = queries("overview/Usage by source").values()
@@ -144,10 +155,10 @@ def test_sizes_are_compared_over_the_same_sources(expect):
         )
 
     ours, without = source("ours", 40, {0.5: 35, 1: 41, 2: 60}), source("no-forecast", 99, {})
-    _, each_size = queries("capacity/Hit ratio at each size").values()
-    truth, forecast = queries("capacity/The forecast beside the truth").values()
+    each_size, _ = queries("capacity/Hit ratio at each size").values()
+    forecast, truth = queries("capacity/The forecast beside the truth").values()
     results = {
-        "capacity/Hit ratio now": 0.3,
+        "capacity/At the present size": 0.3,
         "capacity/At twice": {'scale="2"': 0.7},
         "capacity/At half": None,
         each_size: {'scale="2"': 0.7},
@@ -155,8 +166,8 @@ def test_sizes_are_compared_over_the_same_sources(expect):
         forecast: {'scale="1"': 0.41},
     }
     expect(ours | source("vllm", 20, {2: 80}) | without, results)
-    expect(ours | without, {"capacity/At half": {'scale="0.5"': 0.35}, "capacity/Hit ratio now": 0.4})
-    expect(without, {"capacity/Hit ratio now": 0.99})
+    expect(ours | without, {"capacity/At half": {'scale="0.5"': 0.35}, "capacity/At the present size": 0.4})
+    expect(without, {"capacity/At the present size": 0.99})
 
 
 def test_a_size_that_joined_late_is_left_out_until_it_covers_the_time_shown(expect):

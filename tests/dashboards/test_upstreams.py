@@ -159,7 +159,12 @@ def test_the_engines_of_one_page_are_apart_in_every_graph_by_source(show, label)
 
 def test_kv_events_fill_the_capacity_dashboard(show):
     """The same requests really hit 19,616 of 29,583 tokens at twice the size, and 21,952 at four times."""
-    true = {"At half": None, "Hit ratio now": 13088 / 29583, "At twice": 19616 / 29583, "At 4 times": 21952 / 29583}
+    true = {
+        "At half": None,
+        "At the present size": 13088 / 29583,
+        "At twice": 19616 / 29583,
+        "At 4 times": 21952 / 29583,
+    }
     shown = {title: show(queries(f"capacity/{title}", source=WITH_EVENTS)["A"], WITH_EVENTS).get("") for title in true}
     assert shown == pytest.approx(true, abs=0.01)
 

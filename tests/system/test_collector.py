@@ -199,7 +199,7 @@ def test_beside_sidecars_nothing_is_counted_twice(cluster, tmp_path, with_sideca
         assert panel("overview/Pods left out", "A") == [0]
         assert show("count(model:kvcache_prefix_query_tokens:rate5m)") == [1]
         assert show("ALERTS") == []
-        assert panel("misses/Replicas that measure each cause", "{{cause}}").count(3) == 3 + with_sidecars
+        assert panel("misses/Replicas that measure each cause", "A").count(3) == 3 + with_sidecars
         assert max(panel("misses/On another replica", "A")) > 0.02
         [looked_up], [tracked] = (panel("misses/Tokens tracked", legend) for legend in ("looked up", "tracked"))
         assert tracked == pytest.approx(looked_up, rel=0.3)  # Their targets were first scraped at different times.

@@ -91,7 +91,7 @@ def test_a_panel_shows_data(fleet, panel):
     for legend, expression in queries(panel).items():
         drawn = fleet.draw(expression, fleet.busy - 10, fleet.busy)
         assert drawn, expression
-        for label in set(re.findall(r"{{(\w+)}}", legend)) - {"dp_rank"}:
+        for label in set(re.findall(r"{{(\w+)}}", legend)) - {"rank"}:
             assert all(label in series["metric"] for series in drawn), legend
 
 
@@ -111,8 +111,8 @@ def test_the_usage_panels_show_nothing_for_a_source_that_leaves_usage_out(fleet)
     assert shown == {
         ("overview/Pinned", "A"): [],
         ("overview/Pinned beside resident", "pinned"): [],
-        ("overview/Usage by source", "{{where}} {{source}} {{model}} {{dp_rank}}"): [],
-        ("overview/Pinned by source", "{{where}} {{source}} {{model}} {{dp_rank}}"): [],
+        ("overview/Usage by source", "{{where}} {{source}} {{model}} {{rank}}"): [],
+        ("overview/Pinned by source", "{{where}} {{source}} {{model}} {{rank}}"): [],
         ("capacity/Resident beside pinned", "{{tier}} pinned"): [],
         ("overview/Pods left out", "A"): [1],
     }
