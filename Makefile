@@ -6,7 +6,7 @@ DEMO_READY := $(VENV)/.installed-demo
 SIDECAR_READY := $(VENV)/.installed-sidecar
 PACKAGES := $(patsubst %/py.typed,-p kvgauge.%,$(wildcard */py.typed))
 
-.PHONY: demo demo-fleet test test-models test-live lint bench bench-engine gpu-check generate install
+.PHONY: demo demo-fleet test test-models test-live test-dashboards lint bench bench-engine gpu-check generate install
 
 demo: $(DEMO_READY)
 	$(BIN)/kvgauge demo $(ARGS)
@@ -25,6 +25,18 @@ test-models: $(READY)
 test-live: $(READY)
 	$(if $(LIVE_VLLM)$(LIVE_SGLANG),,$(error name an environment: make test-live LIVE_VLLM=FOLDER LIVE_SGLANG=FOLDER))
 	LIVE_VLLM=$(abspath $(LIVE_VLLM)) LIVE_SGLANG=$(abspath $(LIVE_SGLANG)) $(BIN)/pytest -s tests/live $(ARGS)
+
+# The digests are written last, so they are of dashboards that passed. A quick test compares the JSON with them.
+test-dashboards: $(READY) build/npm/node_modules/.package-lock.json
+	rm -rf build/dashboards
+	$(BIN)/pytest tests/grafana
+	NODE_PATH=build/npm/node_modules node tests/grafana/shrink.js build/dashboards/overview.png docs/dashboard-overview.png
+	NODE_PATH=build/npm/node_modules node tests/grafana/shrink.js build/dashboards/misses.png docs/dashboard-misses.png
+	sha256sum dashboards/grafana/*.json > tests/grafana/checked.sha256
+
+build/npm/node_modules/.package-lock.json: $(addprefix tests/grafana/,package.json package-lock.json .npmrc)
+	mkdir -p build/npm && cp $^ build/npm
+	cd build/npm && npm ci --no-audit --no-fund --loglevel=error
 
 # mypy does not know package-dir, so it reads the sources through a link that bears the namespace's name.
 lint: $(READY)

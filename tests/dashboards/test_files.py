@@ -1,5 +1,6 @@
 """What must hold of every dashboard, panel and rule."""
 
+import hashlib
 import itertools
 import re
 
@@ -28,6 +29,13 @@ def test_the_committed_files_are_current():
     committed = {str(path.relative_to(ROOT)): path.read_text(encoding="utf-8") for path in found}
     made = files()
     assert [name for name in committed | made if committed.get(name) != made.get(name)] == [], "run: make generate"
+
+
+def test_the_dashboards_have_been_drawn_since_they_last_changed():
+    recorded = dict(line.split()[::-1] for line in (ROOT / "tests/grafana/checked.sha256").read_text().splitlines())
+    paths = [f"dashboards/grafana/{name}.json" for name in BOARDS]
+    digests = {path: hashlib.sha256((ROOT / path).read_bytes()).hexdigest() for path in paths}
+    assert digests == recorded, "run: make test-dashboards, and look at the pictures in build/dashboards"
 
 
 def test_the_names_that_users_depend_on_stay():
@@ -114,6 +122,7 @@ def test_a_dashboard_finds_its_data_source_and_its_panels_do_not_overlap(name):
     board = BOARDS[name]
     source, *others = board["templating"]["list"]
     assert (source["name"], source["type"], source["query"]) == ("datasource", "datasource", "prometheus")
+    assert source["current"] == {"text": "default", "value": "default"}
     assert {"namespace", "pod", "model", "source"} <= {variable["name"] for variable in others}
     assert {(each["datasource"]["uid"], each["allValue"]) for each in others} == {("${datasource}", ".*")}
 
