@@ -135,6 +135,12 @@ def test_events_meet_on_loopback_and_get_their_memory(engine):
     assert [sidecar["resources"][kind]["memory"] for kind in ("requests", "limits")] == ["255Mi", "319Mi"]
 
 
+def test_no_probe_makes_sglang_generate_a_token():
+    """Its /health and /health_generate do, and the cache would count each probe as a miss."""
+    engine = container(pod_template(render(EXAMPLE_VALUES["sglang"])), "engine")
+    assert {probe["httpGet"]["path"] for name, probe in engine.items() if name.endswith("Probe")} == {"/ready"}
+
+
 def test_shared_events_are_bound_by_the_engine_and_open_only_to_the_router():
     router = [{"podSelector": {"matchLabels": {"app": "router"}}}]
     values = EXAMPLE_VALUES["vllm"] | {"events": {"upstream": "vllm", "shared": True, "ranks": 2}}

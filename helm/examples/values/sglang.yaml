@@ -10,8 +10,9 @@ engine:
     - --kv-events-config=$(KV_EVENTS_CONFIG)
   ports:
     - {name: http, containerPort: 30000}
+  # Not /health, which generates a token. That counts as a miss, so an idle pod would show a hit ratio of 0%.
   readinessProbe:
-    httpGet: {path: /health, port: http}
+    httpGet: {path: /ready, port: http}
     timeoutSeconds: 10
   resources:
     requests: {cpu: "2", memory: 8Gi}
