@@ -6,7 +6,7 @@ DEMO_READY := $(VENV)/.installed-demo
 SIDECAR_READY := $(VENV)/.installed-sidecar
 PACKAGES := $(patsubst %/py.typed,-p kvgauge.%,$(wildcard */py.typed))
 
-.PHONY: demo demo-fleet test test-models test-live test-dashboards lint bench bench-engine gpu-check generate install
+.PHONY: demo demo-fleet test test-models test-live test-dashboards test-node lint bench bench-engine gpu-check generate install
 
 demo: $(DEMO_READY)
 	$(BIN)/kvgauge demo $(ARGS)
@@ -37,6 +37,10 @@ test-dashboards: $(READY) build/npm/node_modules/.package-lock.json
 build/npm/node_modules/.package-lock.json: $(addprefix tests/grafana/,package.json package-lock.json .npmrc)
 	mkdir -p build/npm && cp $^ build/npm
 	cd build/npm && npm ci --no-audit --no-fund --loglevel=error
+
+# The chart on a real kubelet, in QEMU. With CI set, a missing program is an error and skips nothing.
+test-node: $(READY)
+	CI=true $(BIN)/pytest -s -v --timeout=3600 tests/node $(ARGS)
 
 # mypy does not know package-dir, so it reads the sources through a link that bears the namespace's name.
 lint: $(READY)
