@@ -41,7 +41,7 @@ def namespace(node):
     """It enforces the ``restricted`` level. Its pods end with the test, since the node has one slow CPU."""
     name = node.namespace(f"test-{next(_numbers)}")
     yield name
-    node.kubectl("delete", "-n", name, "deployments,replicasets,jobs", "--all")
+    node.kubectl("delete", "-n", name, "deployments,replicasets,jobs", "--all", "--cascade=orphan")
     node.kubectl("delete", "-n", name, "pods", "--all", "--grace-period=1", "--wait=false")
 
 

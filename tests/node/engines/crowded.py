@@ -15,5 +15,5 @@ for round in itertools.count(1):
         assert answer.status < 300, answer.read()
         connection.close()
         # Later rounds leave most of the CPU to the scrapes.
-        time.sleep(0 if round == 1 else 0.3)
+        time.sleep(0 if round == 1 else 0.05)
     print(f"round {round}", flush=True)
