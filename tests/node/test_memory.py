@@ -46,7 +46,7 @@ def test_two_scrapers_and_the_status_page_stay_inside_the_limit(node, install, v
 
     with ThreadPoolExecutor() as clients:
         asked = [clients.submit(pod.get, path, AS_PROMETHEUS) for path in ("/metrics", "/metrics", "/")]
-    assert pod.container("kvgauge")["lastState"] == {}
+    assert [each.exception() for each in asked] == [None] * 3, "was the sidecar killed at its memory limit?"
     *pages, status = (each.result() for each in asked)
     assert [count_layers(page.body) for page in pages] == [SOURCES * LAYERS] * 2
     assert status.status == 200
