@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -32,9 +33,10 @@ def values(node, namespace, tmp_path):
 
 
 def count_layers(page):
-    """The page is too large to parse."""
+    """The layers that have series of their own. The page is too large to parse."""
+    numbered = re.compile(rb'kvcache_layer_failures_total{.*layer="\d+"')
     with gzip.open(io.BytesIO(page)) as lines:
-        return sum(line.startswith(b"kvcache_layer_failures_total{") for line in lines)
+        return sum(1 for line in lines if numbered.match(line))
 
 
 def test_two_scrapers_and_the_status_page_stay_inside_the_limit(node, install, values):
