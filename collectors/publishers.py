@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..reports.types import Reason
 
-BIND_FIX = "give it the endpoint tcp://*:5557 in --kv-events-config"
+BIND_FIX = "give it the endpoint tcp://*:PORT in --kv-events-config"
 NAME_THE_PORT = "name its port with the label events in a --discovery.file"
 
 

@@ -85,5 +85,5 @@ async def _ask_sidecar(session: aiohttp.ClientSession, client: UpstreamClient, t
         async with asyncio.timeout(timeout):
             body = await client.get(session, client.beside(STATUS_API.lstrip("/")))
         return msgspec.json.decode(body.text, type=Status)
-    except (FetchError, TimeoutError, msgspec.DecodeError):
+    except (FetchError, TimeoutError, msgspec.DecodeError, RecursionError):
         return None

@@ -9,7 +9,7 @@ from ..publishers import NAME_THE_PORT, NoPublisherError, PublisherPorts, not_on
 from ._sglang_info import ServerInfo
 
 TOO_OLD = f"This SGLang does not say where its KV events are: upgrade it, or {NAME_THE_PORT}."
-_OFF = """It comes from KV events: start SGLang with --kv-events-config '{"publisher": "zmq", "endpoint": "tcp://*:5557"}'."""
+_OFF = "It comes from KV events: start SGLang with --kv-events-config."
 _WILDCARDS = ("*", "0.0.0.0", "::", "[::]")
 _Port = Annotated[int, Meta(ge=1, le=65535)]
 

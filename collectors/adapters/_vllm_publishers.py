@@ -5,10 +5,7 @@ from msgspec import Struct
 from ..adapter import Extra, PublisherQuery
 from ..publishers import NAME_THE_PORT, NoPublisherError, PublisherPorts, not_on_tcp, tcp_port
 
-_OFF = (
-    "It comes from KV events: start vLLM with --kv-events-config "
-    """'{"enable_kv_cache_events": true, "publisher": "zmq", "endpoint": "tcp://*:5557"}'."""
-)
+_OFF = "It comes from KV events: start vLLM with --kv-events-config."
 _TOO_OLD = f"vLLM says where its KV events are from 0.32: upgrade it, or {NAME_THE_PORT}."
 
 

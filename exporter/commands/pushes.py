@@ -25,10 +25,13 @@ class PushCommands:
             self._curl += f' -H "Authorization: Bearer $(cat {shlex.quote(str(token_file.absolute()))})"'
         self._url = f"http://{address}{REPORTS_PATH}"
 
-    def send(self, name: str) -> Command:
-        """The report has no figures, since it may be sent under the name of a real source."""
-        body = json.dumps({"source": name}, ensure_ascii=False)
+    def send_example(self) -> Command:
+        """The report is final, so that its source goes away instead of reading down."""
+        body = json.dumps({"source": "example", "final": True})
         return Command("Try the push listener", f"{self._curl} {shlex.join(['-d', body, self._url])}")
+
+    def list_reports(self) -> Command:
+        return Command("See the names under which reports arrive", f"{self._curl} {shlex.quote(self._url)}")
 
     def forget(self, name: str) -> Command:
         url = f"{self._url}/{quote(name, safe='')}"

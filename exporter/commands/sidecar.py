@@ -32,12 +32,16 @@ class SidecarCommands:
     @cached_property
     def _upstreams(self) -> UpstreamCommands:
         settings = self._settings
-        named = [UpstreamPlace(name, url, named_endpoints(settings, name)) for name, url in settings.upstream]
+        tokens, authorities = dict(settings.upstream_token_file), dict(settings.upstream_ca_file)
+        named = [
+            UpstreamPlace(name, url, named_endpoints(settings, name), tokens.get(name), authorities.get(name))
+            for name, url in settings.upstream
+        ]
         return UpstreamCommands([*named, *map(_place_of, self._discovered)])
 
     def __call__(self, source: Source | None, sentence: str) -> list[Command]:
         if source is None:
-            return [_FIRST_UPSTREAM, self._pushes.send("example")]
+            return [_FIRST_UPSTREAM, self._pushes.send_example()]
         if "--no-collector.nvml" in sentence:
             return [Command(TO_SIDECAR, "--collector.nvml")]
         name = source.report.source or ""
@@ -45,7 +49,7 @@ class SidecarCommands:
             own = [Command(TO_SIDECAR, flag) for named, flag in self._upstream_flags.items() if named in sentence]
             return self._upstreams(source, sentence) + own
         if source.down:
-            return [self._pushes.send(name) if name in self._settings.push_expect else self._pushes.forget(name)]
+            return [self._pushes.list_reports() if name in self._settings.push_expect else self._pushes.forget(name)]
         return []
 
 

@@ -5,6 +5,7 @@ import json
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from yarl import URL
 
@@ -35,6 +36,8 @@ class UpstreamPlace:
     name: str
     url: URL
     events: Sequence[Endpoints] = ()
+    token_file: Path | None = None
+    ca_file: Path | None = None
     is_discovered: bool = False
     is_pod: bool = False
 
@@ -59,7 +62,7 @@ class UpstreamCommands:
             return []
         commands = [Command(f"Add to {name}", flag) for flag, name in _SWITCHES.items() if f" {flag}" in sentence]
         if source.down and not source.unread:
-            commands.append(Command("Try it", shlex.join(["kvgauge", "doctor", without_secrets(place.url)])))
+            commands.append(_doctor(place))
         if source.report.backend in _PUBLISHERS and ("--kv-events-config" in sentence or "--events.replay" in sentence):
             commands += self._events(place, source.report.backend, needs_replay="--events.replay" in sentence)
         return commands
@@ -99,6 +102,13 @@ class UpstreamCommands:
         host = "127.0.0.1" if place.is_local else place.url.host_subcomponent
         binds = place.is_local and not place.is_discovered
         return Endpoints(f"tcp://{host}:{port}", f"tcp://{host}:{port + replay_offset}", binds)
+
+
+def _doctor(place: UpstreamPlace) -> Command:
+    files = (("--token-file", place.token_file), ("--ca-file", place.ca_file))
+    flags = [f"{flag}={file.absolute()}" for flag, file in files if file]
+    label = "Try it, after adding the URL's password or query" if place.url.user or place.url.query else "Try it"
+    return Command(label, shlex.join(["kvgauge", "doctor", without_secrets(place.url), *flags]))
 
 
 def _choose_ports(places: Sequence[UpstreamPlace]) -> dict[str, int]:

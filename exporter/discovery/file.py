@@ -119,6 +119,8 @@ def _engine(address: str, labels: dict[str, str]) -> ListedEngine:
         raise ValueError(f"the __scheme__ of {address} must be http or https")
     if len(source := labels.get("source", address)) > MAX_NAME_LENGTH:
         raise ValueError(f"the source of {address} has over {MAX_NAME_LENGTH} characters; shorten it")
+    if re.search("[\ud800-\udfff]", source):  # An escape can write these, but UTF-8 cannot.
+        raise ValueError(f"the source of {address} has half of a surrogate pair; write the character itself")
     try:
         if address.startswith("["):
             ipaddress.IPv6Address(found[1][1:-1])

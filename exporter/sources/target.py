@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 EXTRA_WAIT = 0.5
 _NOT_YET = "kvgauge has not finished reading it for the first time."
+_LATEST_STANDS = 90.0
+_NOT_LATELY = "Nothing has read it for over 90 s. Have Prometheus scrape kvgauge, or lower --upstream.interval."
 _TOO_SLOW = "the scrape's deadline came first; give kvgauge more CPU, or use discovery, which reads in the background"
 
 log = logging.getLogger("kvgauge.upstream")
@@ -72,10 +74,11 @@ class Target:
         return time.monotonic() - self._latest_at
 
     def latest(self) -> list[Source]:
-        """Its sources as last read."""
-        return self._latest or [
-            Source(Report(source=self._name), None, "stale", Advice(warnings=(_NOT_YET,)), unread=True)
-        ]
+        """Its sources as last read, unless that is too long ago to tell whether it is up."""
+        if self._latest and self.idle_seconds < _LATEST_STANDS:
+            return self._latest
+        advice = Advice(warnings=(_NOT_LATELY if self._latest else _NOT_YET,))
+        return [Source(Report(source=self._name), self._read_at, "stale", advice, unread=True)]
 
     async def sources(self, session: aiohttp.ClientSession, wait: float | None = None) -> list[Source]:
         """The upstream's sources now. ``wait`` is how long this caller can wait, which may be less than the timeout."""

@@ -101,10 +101,10 @@ def _tier_fills(report: Report) -> list[TierFill]:
         contents, capacity = tier_contents(report, tier), tier_capacity(report, tier)
         shares = [(name, by_tier[tier]) for name, by_tier in ratios.items() if tier in by_tier]
         words = [f"{percent(share)} {name}" for name, share in shares] or ["fill not reported"]
-        if contents:
-            words.append(f"{contents} of {capacity}" if capacity else contents)
-        elif capacity:
-            words.append(f"size {capacity}")
+        if contents and capacity and not contents.endswith("blocks"):
+            words.append(f"{contents} of {capacity}")
+        else:
+            words += filter(None, (contents, capacity and f"size {capacity}"))
         if shares or contents or capacity:
             fills.append(TierFill(tier, shares, " · ".join(words)))
     return fills

@@ -8,14 +8,18 @@ from ...reports import Report
 from .track import HITS, INTERVAL, PREEMPTIONS, QUERIES, WINDOW, Growth, Observation, Track, add_growth
 
 MISS_QUERIES = "miss_queries"
+# Ranks report at different moments, so a reading has to stand for a while if their gauges are to be added up.
+_GAUGES_STAND = 2 * INTERVAL
 
 
 @dataclass
 class RankHistory:
-    """One rank as it was last seen, with its counters then. A source's only rank has no track of its own."""
+    """One rank's latest reading, when that came, and its counters. A source's only rank has no track of its own."""
 
     source: Source
-    counters: dict[str, int]
+    read_at: float
+    counters: dict[str, int] = field(default_factory=dict)
+    contradicts_itself: bool = False
     track: Track | None = None
 
 
@@ -47,21 +51,25 @@ class FleetHistory:
     def _record(self, name: str, sources: Sequence[Source], now: float) -> Observation | None:
         history = self.sources[name]
         earlier, history.ranks = history.ranks | self._interrupted.pop(name, {}), {}
-        observations = []
+        observations, was_several = [], sum(rank.track is not None for rank in earlier.values()) > 1
         for source in sources:
             key = source.report.model, source.report.dp_rank
-            rank = history.ranks[key] = earlier.pop(key) if key in earlier else RankHistory(source, {})
-            observations.append(seen := _observe(rank, source))
+            rank = history.ranks[key] = earlier.pop(key) if key in earlier else RankHistory(source, now)
             rank.track = (rank.track or Track(now)) if len(sources) > 1 else None
+            growth = _take(rank, source, now)
+            if growth is None or (was_several and not rank.track):
+                (rank.track or history.track).forget_recent()
+            observations.append(seen := _observe(rank, growth or {}, now))
             if rank.track:
                 rank.track.add(now, seen)
-        if (together := _together(observations)) is None:
+        together = _together(observations)
+        history.track.add(now, together and together._replace(is_partial=None in observations))
+        if together is None:
             self._interrupted[name] = earlier
             for rank in earlier.values():
                 rank.counters = {}
                 if rank.track:
                     rank.track.add(now, None)
-        history.track.add(now, together)
         return together
 
 
@@ -73,36 +81,46 @@ def usage_of(report: Report) -> float | None:
     return report.schedule.cache_usage if report.schedule else None
 
 
-def _observe(rank: RankHistory, source: Source) -> Observation | None:
-    report, growth = source.report, {}
-    if source is not rank.source or not rank.counters:
-        counters = _counters(report)
-        seconds = (source.reported_at or 0) - (rank.source.reported_at or 0)
-        # Growth over a longer time than the window is not recent.
-        if report.run == rank.source.report.run and seconds <= WINDOW + INTERVAL:
-            growth = _growth(rank.counters, counters)
-        rank.source, rank.counters = source, counters
-    if source.down:
+def _take(rank: RankHistory, source: Source, now: float) -> Growth | None:
+    """Take a rank's latest reading. The result is its counters' growth, or ``None`` if they do not carry on."""
+    if source is rank.source and rank.counters:
+        return {}
+    earlier, before = rank.source, rank.counters
+    rank.counters, rank.contradicts_itself = _counters(source.report)
+    if source is not earlier:
+        rank.source, rank.read_at = source, now
+    growth = {name: count - before[name] for name, count in rank.counters.items() if name in before}
+    has_restarted = source.report.run != earlier.report.run or min(growth.values(), default=-1) < 0
+    # Growth over a longer time than the window is not recent.
+    is_too_late = (source.reported_at or 0) - (earlier.reported_at or 0) > WINDOW + INTERVAL
+    return None if has_restarted or is_too_late else growth
+
+
+def _observe(rank: RankHistory, growth: Growth, now: float) -> Observation | None:
+    report = rank.source.report
+    if rank.source.down:
         return None
+    if now - rank.read_at > _GAUGES_STAND:
+        return Observation(None, None, growth)
     return Observation(usage_of(report), report.schedule.waiting_seqs if report.schedule else None, growth)
 
 
-def _counters(report: Report) -> dict[str, int]:
+def _counters(report: Report) -> tuple[dict[str, int], bool]:
+    """The counters, without any that exceed their lookups and would spoil a fleet's sums, and whether some did."""
     counters: dict[str, int] = {}
+    excess = False
     if (cache := report.prefix_cache) and cache.query_tokens is not None and cache.hit_tokens:
-        counters[QUERIES], counters[HITS] = cache.query_tokens, sum(cache.hit_tokens.values())
+        hits = sum(cache.hit_tokens.values())
+        if not (excess := hits > cache.query_tokens):
+            counters[QUERIES], counters[HITS] = cache.query_tokens, hits
     if report.schedule and report.schedule.preemptions is not None:
         counters[PREEMPTIONS] = report.schedule.preemptions
     if (misses := report.misses) and misses.query_tokens is not None and misses.tokens:
+        if sum(misses.tokens.values()) > misses.query_tokens:
+            return counters, True
         counters[MISS_QUERIES] = misses.query_tokens
         counters.update(misses.tokens.items())
-    return counters
-
-
-def _growth(before: dict[str, int], after: dict[str, int]) -> Growth:
-    """A counter that fell shows a restart. What was counted before it is then unknown, so nothing is taken."""
-    growth = {name: count - before[name] for name, count in after.items() if name in before}
-    return growth if min(growth.values(), default=0) >= 0 else {}
+    return counters, excess
 
 
 def _together(observations: Sequence[Observation | None]) -> Observation | None:

@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from msgspec import Struct
 
+from ...collectors.signals import SIGNALS
 from ...collectors.snapshot import Source
 from ...collectors.wording import percent
 from .history import RankHistory, SourceHistory
@@ -102,7 +103,7 @@ def cells(figures: Figures, sources: Sequence[Source]) -> list[str]:
 
 def _rank_entry(key: str, name: str, rank: RankHistory, track: Track) -> RowSubject:
     figures = Figures.of([rank], track)
-    return RowSubject(key, name, [rank.source], track, figures, judge(rank.source, figures))
+    return RowSubject(key, name, [rank.source], track, figures, judge(rank, figures))
 
 
 def _hit_ratio(hits: int | None, queries: int | None) -> str | None:
@@ -115,6 +116,8 @@ def _hit_ratio(hits: int | None, queries: int | None) -> str | None:
 
 def _reason(sources: Sequence[Source], signal: str) -> str:
     for source in sources:
+        if SIGNALS[signal].is_present(source.report):  # It is there, but was not believed.
+            return "unreliable"
         if signal in source.signals:
             return dict[str, str]((source.report.absent or {}).items()).get(signal, "not_reported").replace("_", " ")
     return "in another row"

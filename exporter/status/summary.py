@@ -25,20 +25,24 @@ class LargestCause(NamedTuple):
 
 
 class FleetSummary(NamedTuple):
-    """How many sources are in each state, and the figures of all of them together, as a row's ``cells``."""
+    """How many sources are in each state, and the figures of all of them together, as a row's ``cells``.
+
+    ``is_pressure_partial`` if a source that is not down lacks its waiting requests or its preemptions.
+    """
 
     sources: int
     up: int
     states: dict[State, int]
     cells: list[str]
-    fall: str | None
+    is_pressure_partial: bool
     hit_graph: Graph
     cause: LargestCause | None
 
 
 def summarise(history: FleetHistory, entries: Sequence[RowSubject]) -> FleetSummary:
     ranks = [rank for source in history.sources.values() for rank in source.ranks.values()]
-    figures = Figures.of(ranks, history.fleet)
+    unfinished = Figures.of([rank for rank in ranks if not rank.source.report.final], history.fleet)
+    figures = Figures.of(ranks, history.fleet)._replace(waiting=unfinished.waiting)
     states = Counter(entry.verdict.state for entry in entries)
     # A source with one rank down and another saturated is both.
     states["saturated"] = sum(any(each.verdict.state == "saturated" for each in (e, *e.parts)) for e in entries)
@@ -47,7 +51,10 @@ def summarise(history: FleetHistory, entries: Sequence[RowSubject]) -> FleetSumm
         up=len(entries) - states["down"] - states["unread"] - states["finished"],
         states={state: states[state] for state in STATES if state != "up"},
         cells=cells(figures, [rank.source for rank in ranks]),
-        fall=figures.fall_in_hits(),
+        is_pressure_partial=any(
+            None in (each.figures.waiting, each.figures.preemptions) and each.verdict.state != "down"
+            for each in entries
+        ),
         hit_graph=history.fleet.graph("hit_ratio", top=1),
         cause=_largest_cause(history),
     )

@@ -22,11 +22,12 @@ Growth = dict[str, int]
 
 
 class Observation(NamedTuple):
-    """The gauges at one moment, and the counters' growth since the observation before."""
+    """The gauges at one moment, and the counters' growth since the observation before. Some ranks may be down."""
 
     usage: float | None
     waiting: int | None
     growth: Growth
+    is_partial: bool = False
 
 
 class Graph(NamedTuple):
@@ -48,21 +49,25 @@ class Track:
         self._is_gap = False
 
     def add(self, now: float, seen: Observation | None) -> None:
-        """Take an observation, or ``None`` while the source is down. That leaves a gap, however short the outage."""
+        """Take an observation, or ``None`` while the source is down. Any outage of it or of a rank leaves a gap."""
         self._advance(now)
         if seen is None:
-            self._steps.clear()
-            self._is_gap = self._has_been_up
-            for points in self._series.values():
-                points[-1] = math.nan
-            return
-        self._has_been_up = True
-        if seen.growth:
+            self.forget_recent()
+        elif seen.growth:
             if not self._steps or now - self._steps[-1][0] >= INTERVAL - 1:
                 self._steps.append((now, {}))
             add_growth(self._steps[-1][1], seen.growth)
-        if not self._is_gap:
+        if seen is None or seen.is_partial:
+            self._is_gap = self._has_been_up
+            for points in self._series.values():
+                points[-1] = math.nan
+        elif not self._is_gap:
+            self._has_been_up = True
             self._draw(seen)
+
+    def forget_recent(self) -> None:
+        """Start the last minute anew, since its growth is not that of the counters that there are now."""
+        self._steps.clear()
 
     def recent(self, counter: str) -> int | None:
         """A counter's growth over the last minute, or as much of it as was seen."""

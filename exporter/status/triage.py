@@ -17,7 +17,7 @@ STATES: tuple[State, ...] = get_args(State)
 _SATURATED_ABOVE = 0.9
 _USUAL_HIT_RATIO_ABOVE = 0.2
 _LEAST_RECENT_TOKENS = 3000
-_WHY_DOWN = {"stale": "stopped reporting", "not_reported": "has never reported", "unreachable": "does not answer"}
+_WHY_DOWN = {"stale": "stopped reporting", "not_reported": "has never reported", "unreachable": "cannot be read"}
 
 
 class Verdict(NamedTuple):
@@ -62,7 +62,8 @@ class Figures(NamedTuple):
         return None
 
 
-def judge(source: Source, figures: Figures) -> Verdict:
+def judge(rank: RankHistory, figures: Figures) -> Verdict:
+    source = rank.source
     if source.unread:
         return Verdict("unread", "kvgauge has no current reading")
     if source.down:
@@ -77,7 +78,7 @@ def judge(source: Source, figures: Figures) -> Verdict:
         return Verdict("hits fell", fall)
     if figures.recent_preemptions:
         return Verdict("preempting", pressure)
-    if fault := _fault(source):
+    if fault := "its counters disagree" if rank.contradicts_itself else _fault(source):
         return Verdict("check", fault)
     warnings = len(source.advice.warnings)
     return Verdict("up", f"{warnings} note{'s' * (warnings > 1)}" if warnings else "")

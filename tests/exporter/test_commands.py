@@ -1,8 +1,10 @@
 """The commands that carry out fixes. Each is given to a real shell, as it would be pasted."""
 
 import contextlib
+import html
 import json
 import os
+import re
 import shlex
 import subprocess
 from itertools import pairwise
@@ -105,34 +107,39 @@ def test_a_discovered_engine_needs_only_its_own_flag(tmp_path):
     assert json.loads(shlex.split(command["text"])[1])["endpoint"].startswith("tcp://*:")
 
 
-def test_an_upstream_that_is_down_has_a_next_step_without_its_password():
+def test_an_upstream_that_is_down_has_a_next_step_with_its_token_file_and_without_its_password(tmp_path):
+    (token := tmp_path / "a token").write_text("sesame\n")
     with FakeUpstream() as upstream:
-        with SidecarProcess(f"--upstream=a=http://me:secret@{upstream.address}/metrics") as sidecar:
-            [found] = status_of(sidecar)["sources"]
+        flags = f"--upstream=a={upstream.url}", f"--upstream=b=http://me:secret@{upstream.address}/metrics"
+        with SidecarProcess(*flags, f"--upstream.token-file=a={token}") as sidecar:
+            found, with_password = status_of(sidecar)["sources"]
         flag, doctor = (each["text"] for each in found["commands"])
-        assert (flag, "secret" in doctor, "engine is running" in found["next_step"]) == (
-            "--enable-metrics",
-            False,
-            True,
-        )
+        assert (flag, "engine is running" in found["next_step"]) == ("--enable-metrics", True)
+        assert "secret" not in str(with_password)
         upstream.routes["/metrics"] = vllm_page()
         assert shell(doctor).stdout.startswith("engine: vllm")
+        assert upstream.asked("/metrics")[-1]["Authorization"] == "Bearer sesame"
+
+
+def test_the_example_report_of_an_empty_page_arrives_and_never_reads_down():
+    with SidecarProcess("--push.ttl=2s") as sidecar:
+        shell(html.unescape(re.search("<code>(curl .*?)</code>", sidecar.get("/").text)[1]))
+        assert sidecar.scrape().value("kvgauge_reports_accepted_total") == 1
+        sidecar.wait_until(lambda: not status_of(sidecar)["sources"])
 
 
 @pytest.mark.parametrize("listener", ["127.0.0.1:0", "unix:{}/a b.sock"])
-def test_the_curl_commands_send_and_forget_a_source(tmp_path, listener):
+def test_the_curl_commands_list_reports_and_forget_a_source(tmp_path, listener):
     (token := tmp_path / "a token").write_text("sesame\n")
-    flags = f"--push.token-file={token}", f"--push.expect={AWKWARD}", "--push.ttl=1s"
+    flags = f"--push.token-file={token}", "--push.expect=awaited", "--push.ttl=1s"
     with SidecarProcess(*flags, push=listener.format(tmp_path)) as sidecar:
 
         def command_for(name):
             found = [each["commands"] for each in status_of(sidecar)["sources"] if each["source"] == name]
             return found[0] and found[0][0]["text"]
 
-        send = command_for(AWKWARD)
-        assert "sesame" not in send
-        shell(send)
-        assert sidecar.scrape().value("kvcache_source_last_report_timestamp_seconds", source=AWKWARD)
-        shell(send.replace("a/b", "c/d"))
-        shell(sidecar.wait_until(lambda: command_for(AWKWARD.replace("a/b", "c/d"))))
-        assert [each["source"] for each in status_of(sidecar)["sources"]] == [AWKWARD]
+        listing = command_for("awaited")
+        assert ("sesame" in listing, shell(listing).stdout) == (False, "[]\n")
+        shell(f"{listing} -d {shlex.quote(json.dumps({'source': AWKWARD}))}")
+        shell(sidecar.wait_until(lambda: command_for(AWKWARD)))
+        assert [each["source"] for each in status_of(sidecar)["sources"]] == ["awaited"]

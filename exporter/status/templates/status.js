@@ -13,12 +13,12 @@ function draw() {
   setText(notice.firstChild, connection.failure ?? "kvgauge is not answering.");
   notice.hidden = !isStale();
   document.body.classList.toggle("stale", isStale());
-  document.title = isStale() ? "not current · kvgauge" : table.data.title;
+  if (!document.hidden) document.title = isStale() ? "not current · kvgauge" : table.data.title;
   drawTable(isStale() ? age : 0);
 }
 
 function show(data) {
-  table.data = data;
+  setTableData(data);
   Object.assign(connection, { updatedAt: Date.now(), failure: null });
   setHtml(document.getElementById("summary"), data.summary);
   draw();
@@ -37,7 +37,10 @@ async function fetchData() {
 
 async function refresh() {
   clearTimeout(connection.timer);
-  if (document.hidden) return;
+  if (document.hidden) { // A hidden tab is not refreshed, so its title must claim nothing.
+    document.title = "paused · kvgauge";
+    return;
+  }
   const number = ++connection.asked;
   const outcome = await fetchData().catch((error) => error);
   if (number < connection.shown) return; // A later request has overtaken this one.

@@ -47,7 +47,7 @@ function elementFor(template, key, used) {
 }
 
 function isOpen(key) {
-  return table.opened ? table.opened.includes(key) : key in table.data.details || key in table.data.ranks;
+  return table.opened?.includes(key) ?? false;
 }
 
 // While the page is stale, ages go on growing, and each state is put in the past.
@@ -95,6 +95,16 @@ function sortBy(heading) {
 }
 
 function toggle(key) {
-  const opened = table.opened ?? Object.keys({ ...table.data.ranks, ...table.data.details });
-  table.opened = opened.includes(key) ? opened.filter((each) => each !== key) : [...opened, key].slice(-start.most);
+  const opened = table.opened ?? [];
+  table.opened = opened.includes(key) ? opened.filter((each) => each !== key) : [...opened, key];
+  if (table.opened.length > start.most) { // The oldest detail closes, and not the source whose ranks are being read.
+    table.opened.splice(Math.max(table.opened.findIndex((each) => each !== key && !(each in table.data.ranks)), 0), 1);
+  }
+}
+
+// The sidecar opens a lone source. It then stays open, as if the reader had opened it.
+function setTableData(data) {
+  const opened = Object.keys({ ...data.ranks, ...data.details });
+  table.data = data;
+  if (opened.length) table.opened ??= opened;
 }

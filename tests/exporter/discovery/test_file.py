@@ -73,6 +73,7 @@ def test_every_form_of_the_file_gives_the_same_engines(tmp_path, name, text, enc
         ("a.json", '[{"targets": ["a:1"], "labels": {"source": 1.10}}]', "put its value in quotes"),
         ("a.yml", "- {targets: ['a:1'], labels: {events: 'udp://a:1'}}", "write a port, or an endpoint"),
         ("a.yml", f"- {{targets: ['a:1'], labels: {{source: {'a' * 257}}}}}", "over 256 characters"),
+        ("a.yml", r"""- {targets: ['a:1'], labels: {source: "x\ud800y"}}""", "half of a surrogate pair"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_fix(tmp_path, name, text, message):

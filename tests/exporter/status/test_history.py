@@ -79,6 +79,36 @@ def test_a_recent_ratio_is_never_made_up(later, recent):
     assert watched.row.cells[3] == recent
 
 
+@pytest.mark.parametrize(
+    "after",
+    [[source("w", 15_000, 12_000, run="b")], [source("w", 100, 80)], [source("w", 15_000, 12_000, dp_rank="1")]],
+)
+def test_nothing_of_an_earlier_run_or_of_a_rank_that_left_counts_as_recent(after):
+    watched = Watched()
+    for step in range(2):
+        other = [source("w", 15_000, 12_000, dp_rank="1")] if after[0].report.dp_rank else []
+        watched.see(source(queries=11_000 * step, preemptions=step), *other)
+    recent = ["0", "no lookups"] if other else ["measuring"] * 2
+    assert (watched.see(*after).row.state, watched.row.cells[2:]) == ("up", [*recent, "80%"])
+
+
+def test_a_source_whose_counters_cannot_be_true_is_flagged_and_left_out_of_the_whole():
+    watched = Watched()
+    for step in (1, 2):
+        misses = {"query_tokens": step, "tokens": {"evicted": 99 * step}}
+        watched.see(source("a", 1000 * step, 50 * step), source("b", 10 * step, 900 * step, misses=misses))
+    assert (watched.row.name, watched.row.state, watched.row.cells[3:]) == ("b", "check", ["unreliable"] * 2)
+    assert "(5% since start)" in watched.page().summary
+    assert "No source measures why" in watched.page().summary
+
+
+def test_one_reading_is_not_drawn_as_a_line():
+    watched, only = Watched(), source(usage=1)
+    for _ in range(12):
+        watched.see(only)
+    assert watched.row.usage_graph == "z  "
+
+
 def test_growth_between_two_reports_that_are_far_apart_is_not_recent():
     late = Source(source(queries=900, hits=90).report, reported_at=300.0)
     assert Watched().see(source(queries=100, hits=80)).see(late).row.cells[3] == "measuring"
@@ -86,8 +116,8 @@ def test_growth_between_two_reports_that_are_far_apart_is_not_recent():
 
 def test_each_graph_has_its_own_points_and_an_outage_or_a_pause_leaves_a_gap():
     watched = Watched()
-    for each in [source(usage=0)] * 4 + [source(usage=0.001)] * 5 + [down()] + [source(usage=1)] * 6:
-        watched.see(each)
+    for usage in [0] * 4 + [0.001] * 5 + [None] + [1] * 6:
+        watched.see(down() if usage is None else source(usage=usage))
     assert (watched.row.usage_graph, watched.row.hit_graph) == ("AB z", "")
     watched.now += 60
     assert watched.see(source(usage=1)).row.usage_graph == "AB z   z"
@@ -96,11 +126,18 @@ def test_each_graph_has_its_own_points_and_an_outage_or_a_pause_leaves_a_gap():
 
 
 def test_an_upstreams_ranks_keep_their_graphs_through_an_outage():
-    watched, ranks = Watched(), [source(usage=usage, dp_rank=str(usage)) for usage in (0, 1)]
-    for each in [ranks] * 4 + [[down()]] * 4 + [ranks]:
-        watched.see(*each)
+    watched = Watched()
+    for is_up in [True] * 4 + [False] * 4 + [True]:
+        watched.see(*([source(usage=usage, dp_rank=str(usage)) for usage in (0, 1)] if is_up else [down()]))
     rows = watched.page([watched.row.key]).ranks[watched.row.key]
     assert [each.usage_graph for each in (watched.row, *rows)] == ["z z", "A A", "z z"]
+
+
+def test_a_rank_that_is_down_leaves_a_gap_in_its_sources_graph_and_not_relief():
+    watched, gone = Watched(), source(dp_rank="0").gone_down("stale")
+    for first in [None] * 4 + [gone] * 4 + [None]:
+        watched.see(first or source(usage=1, dp_rank="0"), source(usage=0.1, dp_rank="1"))
+    assert watched.row.usage_graph == "z z"
 
 
 def test_a_source_has_the_sums_of_its_ranks_and_the_state_of_the_worst():

@@ -162,6 +162,25 @@ def test_ranks_sorting_and_the_filter_work_by_keyboard(sidecar, page):
     expect(open_row(page, "rank 10")).to_contain_text("80% of 100,000 tokens")
 
 
+def test_a_source_stays_open_when_another_comes_and_however_many_ranks_are_opened(sidecar, page):
+    for rank in range(17):
+        sidecar.push(report("group", dp_rank=str(rank)))
+    page.goto(sidecar.web)
+    sidecar.push(report("other"))
+    expect(names(page)).to_have_count(19)
+    for rank in range(17):
+        open_row(page, f"rank {rank}")
+    expect(page.locator("tr.detail")).to_have_count(15)
+    expect(names(page)).to_have_count(19)
+
+
+def test_on_a_phone_a_reason_stays_in_its_cell(sidecar, page):
+    sidecar.push({"source": "w", "absent": dict.fromkeys(("usage", "prefix_hits"), "unsupported")})
+    page.set_viewport_size(PHONE)
+    page.goto(sidecar.web)
+    assert page.locator("tr.row td").evaluate_all("all => all.filter(td => td.scrollWidth > td.clientWidth)") == []
+
+
 def test_figures_stay_live_while_the_selection_focus_and_scroll_position_stay(sidecar, page):
     for number in range(60):
         sidecar.push(report(f"w-{number}", model=f"model-{number}"))
