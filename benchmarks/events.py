@@ -8,7 +8,6 @@ import functools
 import hashlib
 import multiprocessing
 import random
-import signal
 import time
 
 import msgspec
@@ -231,13 +230,12 @@ def backlog():
     rows = []
     for ranks in (32, 64):
         with EventsBench(vllm_page(100_000, ranks=ranks), ranks) as bench:
-            bench.sidecar.process.send_signal(signal.SIGSTOP)
-            for number in range(300):
-                gone = removed(*range(max(number - 1, 0) * 1000, number * 1000))
-                new = stored(*range(number * 1000, (number + 1) * 1000), token_ids=token_ids(20_000))
-                for rank in range(ranks):
-                    bench.send([batch(number, gone, new, rank=rank)], rank)
-            bench.sidecar.process.send_signal(signal.SIGCONT)
+            with bench.sidecar.frozen():
+                for number in range(300):
+                    gone = removed(*range(max(number - 1, 0) * 1000, number * 1000))
+                    new = stored(*range(number * 1000, (number + 1) * 1000), token_ids=token_ids(20_000))
+                    for rank in range(ranks):
+                        bench.send([batch(number, gone, new, rank=rank)], rank)
             bench.probe()
             down = 0
             while (page := bench.sidecar.scrape()).value("kvgauge_event_batches_total") < bench.sent:

@@ -58,6 +58,8 @@ def source_name(text: str) -> str:
 
     if not 0 < len(text) <= MAX_NAME_LENGTH:
         raise ValueError(f"a source's name must have 1 to {MAX_NAME_LENGTH} characters")
+    if text.encode(errors="ignore").decode() != text:
+        raise ValueError("a source's name must be UTF-8 text")
     return text
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import resource
-import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -78,9 +77,8 @@ def test_a_pause_of_the_sidecar_is_not_the_upstreams_timeout():
         with SidecarProcess(f"--upstream=main={upstream.url}", "--upstream.timeout=2s") as sidecar:
             scrape = pool.submit(sidecar.scrape)
             assert asked.wait(30)
-            sidecar.process.send_signal(signal.SIGSTOP)
-            release.wait(2.2)
-            sidecar.process.send_signal(signal.SIGCONT)
+            with sidecar.frozen():
+                release.wait(2.2)
             sidecar.get("/-/healthy")
             release.set()
             assert scrape.result().value(UP) == 1
