@@ -24,8 +24,9 @@ def find(part: Any, path: FieldPath) -> list[tuple[str, Any]]:
         if part is None:
             return []
         if step == "*":
-            rest = path[position + 1 :]
-            return [(key, value) for key, child in part.items() for _, value in find(child, rest)]
+            if rest := path[position + 1 :]:
+                return [(key, value) for key, child in part.items() for _, value in find(child, rest)]
+            return [(key, child) for key, child in part.items() if child is not None]
         part = part.get(step) if isinstance(part, dict) else getattr(part, step)
     return [] if part is None else [("", part)]
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
+from msgspec import to_builtins
 from msgspec.structs import replace
 from prometheus_client import Metric as Family
 from prometheus_client.registry import Collector
@@ -82,9 +83,8 @@ def as_families(samples: Iterable[Sample | LayerSamples]) -> Iterator[Family]:
         for sample in members:
             labels = sample.identity.pairs | sample.labels.pairs
             if isinstance(sample, LayerSamples):
-                for layer, value in zip(sample.layers, sample.values, strict=True):
-                    if value is not None:
-                        family.add_sample(metric.name, labels | {"layer": layer}, value)
+                for layer, value in to_builtins(sample.by_layer).items():
+                    family.add_sample(metric.name, labels | {"layer": layer}, value)
             else:
                 family.add_sample(metric.name + sample.suffix.decode(), labels, sample.value)
         yield family

@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
+_LOOK_AGAIN_AFTER = 60.0
+
 logger = logging.getLogger(__name__)
 
 _Key = TypeVar("_Key", bound=Hashable)
@@ -59,8 +61,14 @@ class GpuReader:
     def __init__(self) -> None:
         self._nvml: Any = None
         self._initialized = False
+        self._no_library_until = 0.0
         self._running: dict[Hashable, threading.Thread] = {}
         self.pcie_counters: dict[tuple[str, str], PcieCounter] = {}
+
+    @property
+    def lacks_library(self) -> bool:
+        """Whether NVML's library was not found a short while ago. Looking for it takes as long as a small scrape."""
+        return time.monotonic() < self._no_library_until
 
     def read(self, wait: float, uuids: Collection[str] | None = None) -> dict[str, dict[str, Any]]:
         """What could be read of all devices, or of ``uuids``, within ``wait`` seconds. Empty without a driver.
@@ -120,7 +128,11 @@ class GpuReader:
 
     def _count(self) -> int:
         if not self._initialized:
-            self._nvml.nvmlInit()
+            try:
+                self._nvml.nvmlInit()
+            except self._nvml.NVMLError_LibraryNotFound:
+                self._no_library_until = time.monotonic() + _LOOK_AGAIN_AFTER
+                raise
             self._initialized = True
         return int(self._nvml.nvmlDeviceGetCount())
 

@@ -143,6 +143,8 @@ class Sidecar:
     async def _own_gpus(self) -> dict[str, GpuReport] | Reason:
         if not self._settings.collector_nvml:
             return "disabled"
+        if self._gpus.lacks_library:
+            return "unreachable"
         cards = await self._gpu_reading.get(lambda: asyncio.to_thread(self._gpus.read, NVML_WAIT))
         return {uuid: GpuReport(**figures) for uuid, figures in cards.items()} or "unreachable"
 

@@ -54,15 +54,7 @@ def _header(metric: Metric, openmetrics: bool) -> tuple[bytes, bytes]:
 
 def _layer_lines(start: bytes, sample: LayerSamples) -> bytes:
     """Turn the JSON ``{"0":5,"1":7}`` into a line for each layer. That takes no Python step for each value."""
-    text = _encode(_column_type(sample.layers)(*sample.values))[1:-1].replace(b":", b"} ")
+    text = _encode(sample.by_layer)[1:-1].replace(b":", b"} ")
     if b"n" in text:  # JSON writes infinity as null. A sum of seconds in the overflow row can reach it.
         text = text.replace(b"null", b"+Inf")
     return b"".join((start[1:], text.replace(b",", start), b"\n"))
-
-
-@lru_cache(maxsize=256)
-def _column_type(layers: tuple[str, ...]) -> type[msgspec.Struct]:
-    """A struct with a field for each layer, whose JSON leaves out the layers that have no value."""
-    names = {f"layer_{layer}": layer for layer in layers}
-    fields = [(name, object, None) for name in names]
-    return msgspec.defstruct("Column", fields, rename=names, omit_defaults=True, gc=False)

@@ -5,13 +5,13 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, defstruct
 from msgspec.structs import astuple
 
 from ...reports.layers import LAYER_FIELDS, NO_STATS
 from ...reports.types import Report
 from ..figures import buckets_of, find
-from ..rows import NO_LABELS, Labels, Metric
+from ..rows import NO_LABELS, Labels, Metric, Row
 from ..snapshot import Snapshot, Source
 from .table import GPU_ROWS, LAST_REPORT, LAYER_ROWS, SIGNAL_ABSENT, SOURCE_INFO, SOURCE_ROWS, SOURCE_UP
 
@@ -32,16 +32,25 @@ class LayerSamples(Struct, gc=False):
     metric: Metric
     identity: Labels
     labels: Labels
-    layers: tuple[str, ...]
-    values: tuple[float | None, ...]  # At least one is not None.
+    by_layer: Struct  # Encoded, it maps each layer that has a value to that value. There is at least one.
 
 
 Collector = Callable[[Snapshot], Iterable[Sample | LayerSamples]]
 
 _labels = lru_cache(maxsize=1024)(Labels)
 _LAYER_COLUMNS = [(row, LAYER_FIELDS.index(row.path[0])) for row in LAYER_ROWS]
-# Neighbouring rows mostly read the same part of a report, which is then looked up once for all of them.
-_ROWS_BY_PART = [(path, list(rows)) for path, rows in groupby(SOURCE_ROWS, lambda row: row.path[:-1])]
+
+
+def _is_plain(row: Row) -> bool:
+    """Whether the row is one number in a part at the top of a report, as most are."""
+    return len(row.path) == 2 and not row.key and row.metric.type in ("gauge", "counter")
+
+
+# Neighbouring plain rows mostly read the same part, which is then looked up once for all of them.
+_ROW_GROUPS = [
+    (part, [(row, row.path[-1]) for row in rows])
+    for part, rows in groupby(SOURCE_ROWS, lambda row: row.path[0] if _is_plain(row) else None)
+]
 
 
 def collect_sources(snapshot: Snapshot) -> Iterator[Sample]:
@@ -64,24 +73,27 @@ def collect_sources(snapshot: Snapshot) -> Iterator[Sample]:
             yield Sample(LAST_REPORT, identity, NO_LABELS, max(times))
 
 
-def collect_cache(snapshot: Snapshot) -> Iterator[Sample]:
+def collect_cache(snapshot: Snapshot) -> list[Sample]:
     """Every field of every report, except those of layers and GPUs."""
+    samples: list[Sample] = []
     for source in snapshot.sources:
         report, identity = source.report, source.identity
-        for path, rows in _ROWS_BY_PART:
-            parts = find(report, path)
-            for row in rows if parts else ():
-                field = row.path[-1]
-                for key, part in parts:
-                    found = find(part, (field,)) if type(part) is dict else (("", getattr(part, field)),)
-                    for last_key, value in found:
-                        if value is None:
-                            continue
-                        labels = _keyed(row.labels, row.key, key or last_key) if row.key else row.labels
+        for name, rows in _ROW_GROUPS:
+            if name is None:
+                for row, _ in rows:
+                    for key, value in find(report, row.path):
+                        labels = _keyed(row.labels, row.key, key) if row.key else row.labels
                         if isinstance(value, Struct):
-                            yield from _distribution(row.metric, identity, labels, value)
+                            samples += _distribution(row.metric, identity, labels, value)
                         else:
-                            yield Sample(row.metric, identity, labels, value)
+                            samples.append(Sample(row.metric, identity, labels, value))
+            elif (part := getattr(report, name)) is not None:
+                samples += [
+                    Sample(row.metric, identity, row.labels, value)
+                    for row, field in rows
+                    if (value := getattr(part, field)) is not None
+                ]
+    return samples
 
 
 def collect_layers(snapshot: Snapshot) -> Iterator[LayerSamples]:
@@ -94,12 +106,19 @@ def collect_layers(snapshot: Snapshot) -> Iterator[LayerSamples]:
             rows["overflow"] = residency.per_layer_overflow
         if not rows:
             continue
-        layers = tuple(rows)
+        by_layer = _by_layer_type(tuple(rows))
         columns = list(zip(*map(astuple, rows.values()), strict=True))
         for row, column in _LAYER_COLUMNS:
             values = columns[column]
             if values[0] is not None or values.count(None) < len(values):
-                yield LayerSamples(row.metric, source.identity, row.labels, layers, values)
+                yield LayerSamples(row.metric, source.identity, row.labels, by_layer(*values))
+
+
+@lru_cache(maxsize=256)
+def _by_layer_type(layers: tuple[str, ...]) -> type[Struct]:
+    """A struct with a field for each layer. Filling and encoding one takes a third of the time that a dict does."""
+    names = {f"layer_{layer}": layer for layer in layers}
+    return defstruct("ByLayer", [(name, object, None) for name in names], rename=names, omit_defaults=True, gc=False)
 
 
 def collect_gpus(snapshot: Snapshot) -> Iterator[Sample]:

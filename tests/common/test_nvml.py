@@ -3,8 +3,11 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
+from unittest.mock import Mock
 
+import pynvml
 import pytest
 
 from kvgauge.common.nvml import GpuReader
@@ -162,3 +165,12 @@ def test_a_real_card():
     sizes = [(card["memory_used_bytes"], card["memory_total_bytes"]) for card in cards]
     assert sizes
     assert all(0 <= used <= total for used, total in sizes)
+
+
+def test_a_library_that_is_missing_is_not_looked_for_at_every_scrape_but_one_that_fails_is(monkeypatch):
+    for code, lacks in ((pynvml.NVML_ERROR_DRIVER_NOT_LOADED, False), (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, True)):
+        monkeypatch.setattr(pynvml, "nvmlInit", Mock(side_effect=pynvml.NVMLError(code)))
+        reader = GpuReader()
+        assert (reader.read(30), reader.lacks_library) == ({}, lacks)
+    monkeypatch.setattr(time, "monotonic", Mock(return_value=time.monotonic() + 61))
+    assert not reader.lacks_library
