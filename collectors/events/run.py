@@ -33,6 +33,7 @@ class PublisherRun:
         self.counted_until = counted_until
         self.next_sequence: int | None = None  # None until a batch has been taken.
         self.last_batch_time = 0.0
+        self.last_live = -1  # The number of the last batch that came live. The subscriber sets this.
         self.catching_up = False  # The subscriber sets this while it replays the time before the first live batch.
         # SGLang's batch 0 goes out before anyone can subscribe, and stores nothing, so missing it costs nothing.
         # Until a page shows which upstream this is, it may be SGLang.

@@ -45,7 +45,7 @@ class Subscriber:
         self._replica_of = replica_of
         self._replica = replica_of(None)
         self._throttle = LogThrottle(log)
-        self._last_live: dict[Replica, int] = {}
+        self._heard: set[Replica] = set()
         self._peers = 0
         self._peer_joined = False
         self._retry_at: float | None = None
@@ -111,7 +111,7 @@ class Subscriber:
                 await self._take_live(frames)
                 await self._retry_if_due()
             else:
-                for replica in (self._replica, *self._last_live):
+                for replica in (self._replica, *self._heard):
                     replica.run.agreement.busy, replica.run.agreement.quiet = False, quiet
                 quiet, waited = not await self._wait(self._inbox, QUIET), True
                 await self._retry_if_due()
@@ -151,7 +151,7 @@ class Subscriber:
             self._peers = max(self._peers + (-1 if left else 1), 0)
             self._peer_joined |= not left
             self._inbox.wake()
-        for replica in (self._replica, *self._last_live):
+        for replica in (self._replica, *self._heard):
             replica.connected = self.connected
 
     def _decode(self, frames: list[bytes]) -> Message | None:
@@ -170,11 +170,12 @@ class Subscriber:
             await self._turns.run()
             return
         replica, run = self._replica, self._replica.run
-        last_live, self._last_live[replica] = self._last_live.get(replica, -1), message.sequence
+        self._heard.add(replica)
         # A number that was seen before is either a batch that the replay brought first, or one of a new run.
         # Only the second can go backwards on the live socket, or be newer than the last batch taken.
-        if run.has_taken(message) and (message.sequence < last_live or message.time > run.last_batch_time):
+        if run.has_taken(message) and (message.sequence < run.last_live or message.time > run.last_batch_time):
             self._restart()
+        replica.run.last_live = message.sequence
         if message.sequence > (replica.run.next_sequence or 0):
             await self._catch_up()
         if replica.run.has_taken(message):

@@ -149,6 +149,19 @@ def test_a_restarted_engine_starts_empty_and_no_counter_falls(replay):
     assert (page.value(BLOCKS), page.value(STORED)) == (1, 4)
 
 
+def test_a_new_runs_first_batch_that_comes_by_replay_and_then_live_is_counted_once():
+    with FakeUpstream(vllm_page()) as upstream, Publisher() as publisher:
+        with following(upstream, publisher, replay=True) as sidecar:
+            publisher.send(batch(0, stored(1, 2)), batch(1, stored(3)))
+            after(sidecar, 2)
+            publisher.history = [batch(0, stored(7), time=5000)]
+            upstream.routes["/metrics"] = vllm_page(queries=16)
+            after(sidecar, 3)  # The replay socket is asked after a lull.
+            publisher.send(publisher.history.pop(), batch(1, stored(8), time=5001))
+            sidecar.wait_until(lambda: sidecar.scrape().value(BLOCKS) == 2)
+            assert sidecar.scrape().value(STORED) == 5
+
+
 def test_a_replay_after_a_sidecar_restart_is_no_burst_and_the_forecast_keeps_its_baseline():
     engine, prompts = SimulatedEngine(100), chats(random.Random(0), 50, 8)
     with FakeUpstream() as upstream, Publisher() as publisher:
