@@ -101,7 +101,7 @@ def test_the_fleets_sidecar_stays_up_until_it_is_interrupted():
     with Process([KVGAUGE, "demo", "--fleet", "--duration=0"]) as demo:
         demo.wait_until(lambda: "Ctrl-C stops" in demo.log(), 60)
         address = re.search(r"Status page: (\S+)", demo.log())[1]
-        assert "Why requests miss: tiny" in request("GET", address).text
+        assert "tiny: 3 of 3 replicas" in request("GET", address).text
         demo.process.send_signal(signal.SIGINT)
         assert demo.process.wait(30) == 0
     with pytest.raises(ConnectionError):
