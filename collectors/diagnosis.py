@@ -78,10 +78,11 @@ def misses_by_model(snapshot: Snapshot) -> list[ModelMisses]:
             by_model.setdefault(source.report.model, []).append(source.report)
     found = []
     for model, reports in by_model.items():
-        parts = [report.misses for report in reports if report.misses and signal.is_present(report)]
+        measured = [(report, signal.is_present(report)) for report in reports]
+        parts = [report.misses for report, is_present in measured if report.misses and is_present]
         if parts and len(reports) > 1:
             finding = signal.describe(Report(misses=added_up(parts)))
-            if left_out := sorted({str(report.source) for report in reports if not signal.is_present(report)}):
+            if left_out := sorted({str(report.source) for report, is_present in measured if not is_present}):
                 names = ", ".join(left_out[:3]) + " and others" * (len(left_out) > 3)
                 finding = replace(finding, fix=f"This leaves out {names}. {_LEFT_OUT}")
             found.append(ModelMisses(model, len(parts), len(reports), finding))

@@ -59,4 +59,10 @@ class Signal:
         return [[split(path) for path in group] for group in self.paths]
 
     def is_present(self, report: Report) -> bool:
-        return all(any(find(report, path) for path in group) for group in self._groups)
+        for group in self._groups:  # Generators would take twice as long, and every scrape asks this of every source.
+            for path in group:
+                if find(report, path):
+                    break
+            else:
+                return False
+        return True

@@ -36,9 +36,10 @@ def render(samples: Iterable[Sample | LayerSamples], openmetrics: bool) -> Itera
                 else:
                     lines.append(b"%s %a\n" % (name, sample.value))
             elif type(sample) is LayerSamples:
-                lines.append(_layer_lines(b"\n%s{%s,layer=" % (name, labels), sample))
-                yield b"".join(lines)
-                lines = []
+                start = b"\n%s{%s,layer=" % (name, labels)
+                yield b"".join(lines) + start[1:]
+                yield _layer_values(sample).replace(b",", start)
+                lines = [b"\n"]
         yield b"".join(lines)
     if openmetrics:
         yield b"# EOF\n"
@@ -52,9 +53,8 @@ def _header(metric: Metric, openmetrics: bool) -> tuple[bytes, bytes]:
     return name, b"# HELP %s %s\n# TYPE %s %s\n" % (family, metric.help.encode(), family, metric.type.encode())
 
 
-def _layer_lines(start: bytes, sample: LayerSamples) -> bytes:
-    """Turn the JSON ``{"0":5,"1":7}`` into a line for each layer. That takes no Python step for each value."""
+def _layer_values(sample: LayerSamples) -> bytes:
+    """The ends of the layers' lines, as ``"0"} 5,"1"} 7``. Going through JSON takes no Python step for each value."""
     text = _encode(sample.by_layer)[1:-1].replace(b":", b"} ")
-    if b"n" in text:  # JSON writes infinity as null. A sum of seconds in the overflow row can reach it.
-        text = text.replace(b"null", b"+Inf")
-    return b"".join((start[1:], text.replace(b",", start), b"\n"))
+    # JSON writes infinity as null. A sum of seconds in the overflow row can reach it.
+    return text.replace(b"null", b"+Inf") if text.endswith(b"null") else text

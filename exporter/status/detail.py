@@ -59,7 +59,7 @@ def trends_of(entry: RowSubject) -> list[Trend]:
     figures, track, schedule = entry.figures, entry.track, entry.sources[0].report.schedule
     running = schedule.active_seqs if schedule else None
     return [
-        Trend("Usage", usage, "", track.graph("usage", top=1), is_ratio=True),
+        Trend("Usage", usage, "", track.graph("usage"), is_ratio=True),
         Trend("Waiting", waiting, "" if running is None else f"{running:,} running", track.graph("waiting")),
         Trend(
             "Preempted, last minute",
@@ -71,7 +71,7 @@ def trends_of(entry: RowSubject) -> list[Trend]:
             "Hits, last minute",
             recent,
             f"{lifetime} since start" if figures.queries else "",
-            track.graph("hit_ratio", top=1),
+            track.graph("hit_ratio"),
             is_ratio=True,
         ),
     ]

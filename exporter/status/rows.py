@@ -56,8 +56,8 @@ class RowSubject:
             *self.verdict,
             max(int(time.time() - min(times)), 0) if times else None,
             cells(self.figures, self.sources),
-            self.track.graph("usage", top=1).points,
-            self.track.graph("hit_ratio", top=1).points,
+            self.track.graph("usage").points,
+            self.track.graph("hit_ratio").points,
         )
 
 

@@ -55,7 +55,7 @@ def summarise(history: FleetHistory, entries: Sequence[RowSubject]) -> FleetSumm
             None in (each.figures.waiting, each.figures.preemptions) and each.verdict.state != "down"
             for each in entries
         ),
-        hit_graph=history.fleet.graph("hit_ratio", top=1),
+        hit_graph=history.fleet.graph("hit_ratio"),
         cause=_largest_cause(history),
     )
 

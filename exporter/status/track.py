@@ -13,9 +13,9 @@ INTERVAL = 5.0
 POINTS, POINT_SECONDS = 45, 20
 
 QUERIES, HITS, PREEMPTIONS = "queries", "hits", "preemptions"
-_SERIES = ("usage", "hit_ratio", "waiting", "preemptions")
-_LEVELS = string.ascii_uppercase + string.ascii_lowercase
-_NO_POINTS = array("f", [math.nan] * POINTS)
+_LEVELS = (string.ascii_uppercase + string.ascii_lowercase).encode()
+_GAP = ord(" ")  # It sorts below every level.
+_NO_COUNTS = array("f", [math.nan] * POINTS)
 
 # How far each counter has grown. One that was not measured has no key.
 Growth = dict[str, int]
@@ -42,7 +42,9 @@ class Track:
 
     def __init__(self, now: float) -> None:
         self._steps: deque[tuple[float, Growth]] = deque()
-        self._series = {name: array("f", _NO_POINTS) for name in _SERIES}
+        # Ratios have a fixed scale and are in every row, so they are kept as the letters that the page gets.
+        self._ratios = {name: bytearray(b" " * POINTS) for name in ("usage", "hit_ratio")}
+        self._counts = {name: array("f", _NO_COUNTS) for name in ("waiting", "preemptions")}
         self._point = int(now // POINT_SECONDS)
         self._point_growth: Growth = {}
         self._has_been_up = False
@@ -59,8 +61,10 @@ class Track:
             add_growth(self._steps[-1][1], seen.growth)
         if seen is None or seen.is_partial:
             self._is_gap = self._has_been_up
-            for points in self._series.values():
-                points[-1] = math.nan
+            for letters in self._ratios.values():
+                letters[-1] = _GAP
+            for counts in self._counts.values():
+                counts[-1] = math.nan
         elif not self._is_gap:
             self._has_been_up = True
             self._draw(seen)
@@ -74,33 +78,42 @@ class Track:
         found = [growth[counter] for _, growth in self._steps if counter in growth]
         return sum(found) if found else None
 
-    def graph(self, name: str, top: float | None = None) -> Graph:
-        """One series, scaled to ``top`` or else to its highest point. Only a true 0 is drawn at the bottom."""
-        points = self._series[name]
-        top = top or max([1.0, *(point for point in points if point == point)])
-        scale = (len(_LEVELS) - 1) / top
-        letters = [_LEVELS[round(point * scale) or point > 0] if point == point else " " for point in points]
-        return Graph("".join(letters).lstrip(), top)
+    def graph(self, name: str) -> Graph:
+        """A ratio from 0 to 1, or a count from 0 to its highest point."""
+        if name in self._ratios:
+            return Graph(self._ratios[name].decode().lstrip(), 1)
+        counts = self._counts[name]
+        top = max([1.0, *(count for count in counts if not math.isnan(count))])
+        return Graph(
+            bytes(_GAP if math.isnan(count) else _letter(count / top) for count in counts).decode().lstrip(), top
+        )
 
     def _advance(self, now: float) -> None:
         # A step began up to an interval before its first observation.
         while self._steps and now - self._steps[0][0] > WINDOW - INTERVAL:
             self._steps.popleft()
         if passed := min(int(now // POINT_SECONDS) - self._point, POINTS):
-            self._series = {name: points[passed:] + _NO_POINTS[:passed] for name, points in self._series.items()}
+            self._ratios = {name: letters[passed:] + b" " * passed for name, letters in self._ratios.items()}
+            self._counts = {name: counts[passed:] + _NO_COUNTS[:passed] for name, counts in self._counts.items()}
             self._point, self._point_growth, self._is_gap = int(now // POINT_SECONDS), {}, False
 
     def _draw(self, seen: Observation) -> None:
         """A point has the peak of each gauge, so that a short spike is not lost."""
-        series, grown = self._series, self._point_growth
-        for points, gauge in ((series["usage"], seen.usage), (series["waiting"], seen.waiting)):
-            if gauge is not None and not points[-1] >= gauge:  # This is also true while the point is still NaN.
-                points[-1] = gauge
+        usage, waiting, grown = self._ratios["usage"], self._counts["waiting"], self._point_growth
+        if seen.usage is not None:
+            usage[-1] = max(usage[-1], _letter(seen.usage))
+        if seen.waiting is not None and (math.isnan(waiting[-1]) or waiting[-1] < seen.waiting):
+            waiting[-1] = seen.waiting
         add_growth(grown, seen.growth)
-        if grown.get(QUERIES):
-            series["hit_ratio"][-1] = grown[HITS] / grown[QUERIES] if grown[HITS] <= grown[QUERIES] else math.nan
+        if queries := grown.get(QUERIES):
+            self._ratios["hit_ratio"][-1] = _letter(grown[HITS] / queries) if grown[HITS] <= queries else _GAP
         if PREEMPTIONS in grown:
-            series["preemptions"][-1] = grown[PREEMPTIONS]
+            self._counts["preemptions"][-1] = grown[PREEMPTIONS]
+
+
+def _letter(ratio: float) -> int:
+    """Only a true 0 is drawn at the bottom."""
+    return _LEVELS[round(ratio * (len(_LEVELS) - 1)) or ratio > 0]
 
 
 def add_growth(total: Growth, part: Growth) -> None:
