@@ -27,20 +27,15 @@ def render(samples: Iterable[Sample | LayerSamples], openmetrics: bool) -> Itera
     """The page in small parts, so that neither it nor a whole family of layers is ever in memory."""
     for metric, members in by_metric(samples).items():
         name, header = _header(metric, openmetrics)
-        lines = [header]
-        for sample in members:
-            labels = (sample.identity.text + sample.labels.text)[1:]
-            if type(sample) is Sample:
-                if labels:
-                    lines.append(b"%s%s{%s} %a\n" % (name, sample.suffix, labels, sample.value))
-                else:
-                    lines.append(b"%s %a\n" % (name, sample.value))
-            elif type(sample) is LayerSamples:
-                start = b"\n%s{%s,layer=" % (name, labels)
-                yield b"".join(lines) + start[1:]
-                yield _layer_values(sample).replace(b",", start)
-                lines = [b"\n"]
-        yield b"".join(lines)
+        yield header
+        if plain := [sample for sample in members if type(sample) is Sample]:
+            yield _lines(name, plain)
+        for sample in members[len(plain) :]:  # A family has only one of the two kinds.
+            assert isinstance(sample, LayerSamples)
+            start = b"\n%s{%s,layer=" % (name, (sample.identity.text + sample.labels.text)[1:])
+            yield start[1:]
+            yield _layer_values(sample).replace(b",", start)
+            yield b"\n"
     if openmetrics:
         yield b"# EOF\n"
 
@@ -51,6 +46,16 @@ def _header(metric: Metric, openmetrics: bool) -> tuple[bytes, bytes]:
     name = metric.name.encode()
     family = name.removesuffix(b"_total") if openmetrics and metric.type == "counter" else name
     return name, b"# HELP %s %s\n# TYPE %s %s\n" % (family, metric.help.encode(), family, metric.type.encode())
+
+
+def _lines(name: bytes, samples: list[Sample]) -> bytes:
+    """A family's lines. Each of their parts is put in place for all lines at once."""
+    labels = [(sample.identity.text + sample.labels.text)[1:] for sample in samples]
+    parts = [name, b"", b"{", b"", b"} ", b"", b"\n"] * len(samples)
+    parts[1::7] = [sample.suffix for sample in samples]
+    parts[3::7] = labels
+    parts[5::7] = _encode([sample.value for sample in samples])[1:-1].split(b",")
+    return b"".join(parts) if all(labels) else b"".join(parts).replace(name + b"{} ", name + b" ")
 
 
 def _layer_values(sample: LayerSamples) -> bytes:
