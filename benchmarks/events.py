@@ -6,13 +6,12 @@ python -m benchmarks.events [speed] [sizes] [backlog] [inspection]
 import contextlib
 import functools
 import hashlib
-import multiprocessing
 import random
 import time
 
 import msgspec
 
-from benchmarks.support import main, table
+from benchmarks.support import Prober, main, table
 from kvgauge.collectors.events.fleet import Fleet
 from kvgauge.collectors.events.wire import decode_message
 from tests.collectors.events.misses.real_text import paragraphs, tokenizer
@@ -23,17 +22,8 @@ from tests.support.sidecar import SidecarProcess
 from tests.support.simulated_engine import BLOCK_TOKENS, SCALES, SimulatedEngine, chats
 from tests.support.simulated_fleet import SimulatedFleet
 from tests.support.upstream import FakeUpstream
-from tests.support.web import request
 
 MIB = 2**20
-
-
-def probe(web, slowest):
-    while True:
-        began = time.monotonic()
-        request("GET", f"{web}/-/healthy")
-        slowest.value = max(slowest.value, time.monotonic() - began)
-        time.sleep(0.05)
 
 
 class EventsBench(contextlib.ExitStack):
@@ -49,18 +39,6 @@ class EventsBench(contextlib.ExitStack):
             publisher.wait_for_subscriber()
         self.sidecar.scrape()
         self.sent, self._cpu_at_start = 0, self.sidecar.cpu_seconds()
-        self._slowest_probe = multiprocessing.Value("d", 0, lock=False)
-
-    def probe(self):
-        """Probe from another process, which this one's work cannot delay."""
-        process = multiprocessing.Process(target=probe, args=(self.sidecar.web, self._slowest_probe))
-        process.start()
-        self.callback(process.join)
-        self.callback(process.terminate)
-
-    @property
-    def slowest_probe(self):
-        return f"{1000 * self._slowest_probe.value:.0f} ms"
 
     def send(self, messages, rank=0):
         self.publishers[rank].send(*messages)
@@ -129,12 +107,12 @@ def speed():
         messages = list(churn(capacity, max(10 * capacity, 500_000), *shape))
         with EventsBench(vllm_page(capacity, queries=0)) as bench:
             bench.send(messages)
-            bench.probe()
+            prober = bench.enter_context(Prober(bench.sidecar))
             bench.catch_up()
             seconds = bench.cpu_seconds
         blocks = blocks_in(messages)
         speeds = (f"{blocks / each:,.0f}" for each in (seconds, decoding_seconds(messages)))
-        rows.append(["{}; {}".format(*shape), f"{capacity:,}", *speeds, bench.slowest_probe])
+        rows.append(["{}; {}".format(*shape), f"{capacity:,}", *speeds, prober.slowest])
     table(["Blocks a store; a removal", "Cache, in blocks", "A CPU second", "Decoding only", "Slowest probe"], rows)
 
 
@@ -207,7 +185,7 @@ def sizes():
         engines = [EnlargedEngine(rank, *size) for rank in range(ranks)]
         most_tracked = 0
         with EventsBench("".join(each.page() for each in engines), ranks) as bench:
-            bench.probe()
+            prober = bench.enter_context(Prober(bench.sidecar))
             for _ in range((1000 + engines[0].engine.host.capacity) * 7 // 500):
                 for rank, engine in enumerate(engines):
                     messages = [engine.serve() for _ in range(500)]
@@ -220,7 +198,7 @@ def sizes():
             speed = sum(engine.announced for engine in engines) / bench.cpu_seconds
             decoding = blocks_in(messages) / decoding_seconds(messages)
             row += [f"{count:.1%}", f"{ratio:.2f}", f"{speed:,.0f}", f"{decoding:,.0f}"]
-            rows.append([*row, bench.slowest_probe])
+            rows.append([*row, prober.slowest])
     head = ["Cache", "Sample", "Most tracked", "Peak memory", "Error of a count", "Of the forecast, in points"]
     table([*head, "Blocks a CPU second", "Decoding only", "Slowest probe"], rows)
 
@@ -236,11 +214,11 @@ def backlog():
                     new = stored(*range(number * 1000, (number + 1) * 1000), token_ids=token_ids(20_000))
                     for rank in range(ranks):
                         bench.send([batch(number, gone, new, rank=rank)], rank)
-            bench.probe()
+            prober = bench.enter_context(Prober(bench.sidecar))
             down = 0
             while (page := bench.sidecar.scrape()).value("kvgauge_event_batches_total") < bench.sent:
                 down += not page.value("kvcache_source_up")
-            rows.append([str(ranks), bench.peak_memory, str(down), bench.slowest_probe])
+            rows.append([str(ranks), bench.peak_memory, str(down), prober.slowest])
     table(["Ranks", "Peak memory", "Scrapes that read down", "Slowest probe"], rows)
 
 

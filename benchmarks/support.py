@@ -1,8 +1,40 @@
-"""Running a benchmark's parts, and printing their results as the docs show them."""
+"""What the benchmarks share: running their parts, probing a sidecar, and printing results as the docs show them."""
 
+import multiprocessing
 import os
 import platform
 import sys
+import time
+
+from tests.support.web import request
+
+
+class Prober:
+    """Asks a sidecar for /-/healthy from another process, which this one's work cannot delay."""
+
+    def __init__(self, sidecar):
+        self._seconds = multiprocessing.Value("d", 0, lock=False)
+        self._process = multiprocessing.Process(target=_probe, args=(sidecar.web, self._seconds))
+
+    def __enter__(self):
+        self._process.start()
+        return self
+
+    def __exit__(self, *_):
+        self._process.terminate()
+        self._process.join()
+
+    @property
+    def slowest(self):
+        return f"{1000 * self._seconds.value:.0f} ms"
+
+
+def _probe(web, slowest):
+    while True:
+        began = time.monotonic()
+        request("GET", f"{web}/-/healthy")
+        slowest.value = max(slowest.value, time.monotonic() - began)
+        time.sleep(0.05)
 
 
 def table(head, rows):

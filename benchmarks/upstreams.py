@@ -1,6 +1,6 @@
 """Benchmarks of reading upstreams: their pages, and the hit curve of a trace.
 
-python -m benchmarks.upstreams [pages] [curve] [formats]
+python -m benchmarks.upstreams [pages] [router] [curve] [formats]
 
 They read the whole captures and the conversation trace from KVGAUGE_TEST_DATA.
 """
@@ -18,34 +18,52 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.support import main, table
+from benchmarks.support import Prober, main, table
 from kvgauge.collectors.upstream import PageHistory, detect, parse
 from kvgauge.forecast.curve import hit_curve
 from kvgauge.forecast.traces.mooncake import read_trace
+from tests.support.sidecar import SidecarProcess
 from tests.support.tools import KVGAUGE, TEST_DATA
-from tests.support.upstream import CAPTURES
+from tests.support.upstream import CAPTURES, FakeUpstream
 
 
 def median_seconds(function, times=5):
     return statistics.median(timeit.repeat(function, number=1, repeat=times))
 
 
+def captured_page(name):
+    folder = TEST_DATA / "captures" if (TEST_DATA / "captures").is_dir() else CAPTURES
+    return (folder / name / "metrics-5-after-pressure.txt").read_text()
+
+
+def router_page(workers):
+    lines = [line for line in captured_page("sglang-1.0.1").splitlines(True) if "{" in line and "_bucket" not in line]
+    return "".join(line.replace("{", f'{{worker_addr="w{number}",', 1) for line in lines for number in range(workers))
+
+
 def pages():
     rows = []
-    folder = TEST_DATA / "captures" if (TEST_DATA / "captures").is_dir() else CAPTURES
-    texts = {
-        name: (folder / name / "metrics-5-after-pressure.txt").read_text() for name in ("vllm-0.32.0", "sglang-1.0.1")
-    }
-    lines = [line for line in texts["sglang-1.0.1"].splitlines(True) if "{" in line and "_bucket" not in line]
-    for count in (64, 256):
-        workers = (line.replace("{", f'{{worker_addr="w{number}",', 1) for line in lines for number in range(count))
-        texts[f"A router's {count} SGLang workers, without buckets"] = "".join(workers)
+    texts = {name: captured_page(name) for name in ("vllm-0.32.0", "sglang-1.0.1")}
+    texts |= {f"A router's {count} SGLang workers, without buckets": router_page(count) for count in (64, 256)}
     for name, text in texts.items():
         times = 51 if len(text) < 2**18 else 3
         ours = median_seconds(lambda text=text: PageHistory("main").sources(detect(parse(text)), {}, None), times)
         theirs = median_seconds(lambda text=text: list(text_string_to_metric_families(text)), times)
         rows.append([f"{name}, {len(text) // 1024} KiB", f"{1000 * ours:.1f} ms", f"{1000 * theirs:.1f} ms"])
     table(["Page", "kvgauge, page to reports", "prometheus-client, parsing alone"], rows)
+
+
+def router(scrapes=10):
+    """A real sidecar that reads one page of many engines."""
+    rows = []
+    for workers in (256, 600):
+        with FakeUpstream(page := router_page(workers)) as upstream:
+            with SidecarProcess(f"--upstream=main={upstream.url}") as sidecar, Prober(sidecar) as prober:
+                for _ in range(scrapes):
+                    assert f"w{workers - 1}" in sidecar.get("/metrics").text, "a worker is missing from the scrape"
+                peak = f"{sidecar.memory('VmHWM') / 2**20:.0f} MiB"
+                rows.append([str(workers), f"{len(page) / 2**20:.1f} MiB", peak, prober.slowest])
+    table(["Workers", "Page", "Peak memory", "Slowest probe"], rows)
 
 
 def curve():
@@ -105,4 +123,4 @@ def formats():
 
 
 if __name__ == "__main__":
-    main(pages, curve, formats)
+    main(pages, router, curve, formats)
