@@ -15,7 +15,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import timeit
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +24,7 @@ from typing import get_args
 import msgspec
 from msgspec.structs import replace
 
-from benchmarks.support import main, table
+from benchmarks.support import Prober, main, table
 from kvgauge.collectors.metrics.render import render
 from kvgauge.collectors.metrics.samples import COLLECTORS
 from kvgauge.collectors.snapshot import Snapshot, Source
@@ -157,13 +156,10 @@ def compared(name, timings):
 
 
 def slowest_probe(ours, headers):
-    scraper = threading.Thread(target=lambda: [timed(ours.port, "GET", "/metrics", headers=headers) for _ in range(20)])
-    scraper.start()
-    probes = []
-    while scraper.is_alive():
-        probes.append(timed(ours.port, "GET", "/-/healthy")[0])
-        time.sleep(0.005)
-    return f"{max(probes):.0f} ms"
+    with Prober(ours, pause=0.005) as prober:
+        for _ in range(20):
+            timed(ours.port, "GET", "/metrics", headers=headers)
+    return prober.slowest
 
 
 def status(sources=400, refreshes=30):

@@ -12,9 +12,9 @@ from tests.support.web import request
 class Prober:
     """Asks a sidecar for /-/healthy from another process, which this one's work cannot delay."""
 
-    def __init__(self, sidecar):
+    def __init__(self, sidecar, pause=0.05):
         self._seconds = multiprocessing.Value("d", 0, lock=False)
-        self._process = multiprocessing.Process(target=_probe, args=(sidecar.web, self._seconds))
+        self._process = multiprocessing.Process(target=_probe, args=(sidecar.web, pause, self._seconds))
 
     def __enter__(self):
         self._process.start()
@@ -26,15 +26,17 @@ class Prober:
 
     @property
     def slowest(self):
+        assert self._seconds.value, "no probe was answered"
+        assert self._process.exitcode != 1, "a probe failed"
         return f"{1000 * self._seconds.value:.0f} ms"
 
 
-def _probe(web, slowest):
+def _probe(web, pause, slowest):
     while True:
         began = time.monotonic()
-        request("GET", f"{web}/-/healthy")
+        assert request("GET", f"{web}/-/healthy").status == 200
         slowest.value = max(slowest.value, time.monotonic() - began)
-        time.sleep(0.05)
+        time.sleep(pause)
 
 
 def table(head, rows):
